@@ -1,0 +1,1 @@
+"""Ekiden: an LLM serving engine built around the hand-off from prefill to decode."""

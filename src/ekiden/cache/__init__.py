@@ -1,0 +1,1 @@
+"""The layout of cache memory, its ledger, and the rules for each kind of group."""

@@ -1,0 +1,1 @@
+"""The ekiden command: one file for each subcommand."""

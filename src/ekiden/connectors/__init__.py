@@ -1,0 +1,1 @@
+"""Byte movers between one engine's cache memory and another's."""

@@ -1,0 +1,1 @@
+"""The process around one core: its sockets, clock and compute thread."""

@@ -1,0 +1,21 @@
+"""Errors that are the user's to fix. Each is shown as one message, with no traceback."""
+
+
+class EkidenError(Exception):
+    """A problem with the set-up or the input. The message says what to do about it."""
+
+
+class InvalidRequestError(EkidenError, ValueError):
+    """A request that no retry can serve. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(EkidenError):
+    """The queue is full. The same request may succeed later."""
+
+
+class UnavailableError(EkidenError):
+    """No worker can serve the request."""

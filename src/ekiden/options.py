@@ -1,0 +1,98 @@
+"""The settings of a deployment: the flags of `ekiden serve`, and the keywords of `LLM`."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from ekiden.errors import EkidenError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_WORKERS = 256
+
+Role = Literal["prefill", "decode", "both"]
+
+# Field: (least, greatest).
+_RANGES: dict[str, tuple[float, float]] = {
+    "port": (0, 65535),
+    "prefill": (0, MAX_WORKERS),
+    "decode": (0, MAX_WORKERS),
+    "max_model_len": (2, 2**24),
+    "max_num_seqs": (1, 4096),
+    "max_num_batched_tokens": (1, 2**16),
+    "block_size": (1, 1024),
+    "kv_cache_memory_bytes": (1, 2**48),
+    "threads": (1, 1024),
+    "min_remote_prefill_tokens": (0, 2**24),
+    "max_queued_requests": (1, 2**16),
+    "lease_seconds": (0.1, 3600),
+    "transfer_timeout_seconds": (0.1, 3600),
+    "worker_timeout_seconds": (0.5, 3600),
+    "drain_seconds": (0, 3600),
+}
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None means "choose from the model and the machine". docs/flags.md describes each field."""
+
+    model: str = DEFAULT_MODEL
+    host: str = "127.0.0.1"
+    port: int = 8000
+    advertise_host: str | None = None
+    api_key: str | None = None
+    served_model_name: str | None = None
+    prefill: int = 0
+    decode: int = 0
+    role: Role = "both"
+    dtype: Literal["auto", "float32"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    threads: int | None = None  # for each engine
+    min_remote_prefill_tokens: int | None = None
+    max_queued_requests: int = 1024
+    lease_seconds: float = 30.0
+    transfer_timeout_seconds: float = 10.0
+    worker_timeout_seconds: float = 5.0
+    drain_seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name, (least, greatest) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= greatest:
+                raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {greatest}.")
+        if self.role != "both" and (self.prefill or self.decode):
+            raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
+        if self.prefill and not self.decode:
+            raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
+        if self.api_key == "":
+            raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
+
+
+def make_options(**values: object) -> Options:
+    """Build options from untyped values, with an error that names the one at fault."""
+    if isinstance(size := values.get("kv_cache_memory_bytes"), str):
+        values["kv_cache_memory_bytes"] = parse_size(size)
+    try:
+        return msgspec.convert(values, Options)
+    except msgspec.ValidationError as error:
+        raise EkidenError(f"Bad option: {error}.") from None
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def parse_size(text: str) -> int:
+    """Read a number of bytes. As in vLLM, `k`, `m`, `g` are decimal and `K`, `M`, `G` binary."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?b|i)?|b)?", text.strip(), re.I)
+    if match is None:
+        raise EkidenError(f"{text!r} is not a size. Write it like 512M or 4GiB.")
+    number, prefix, suffix = match.groups()
+    if prefix is None:
+        return int(float(number))
+    binary = suffix.lower().startswith("i") if suffix else prefix.isupper()
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))

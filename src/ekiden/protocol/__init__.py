@@ -1,0 +1,1 @@
+"""Frozen requests, events, commands and wire messages."""

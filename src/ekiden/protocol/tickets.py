@@ -1,0 +1,79 @@
+"""Tickets: the signed names of leases. A ticket may pass through hands that we do not trust."""
+
+import hashlib
+import hmac
+import struct
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+TICKET_VERSION = 1
+
+Name = Annotated[str, Meta(max_length=300)]
+Count = Annotated[int, Meta(ge=0, lt=2**53)]  # what JSON routers carry without rounding
+
+
+class Fingerprint(Struct, frozen=True, forbid_unknown_fields=True):
+    """What two engines must share for the cache of one to be valid in the other."""
+
+    weights: Name  # a digest of the weights and of the settings that shape the computation
+    dtype: Name
+    block_size: Count
+    layout: Name  # a digest of the groups and of the order of bytes in a block
+
+
+class LeaseId(Struct, frozen=True, forbid_unknown_fields=True):
+    boot: Name  # new at each start, so that a restarted engine honours no old ticket
+    serial: Count
+
+
+class Ticket(Struct, frozen=True, forbid_unknown_fields=True):
+    version: Count
+    lease: LeaseId
+    address: Name  # the grantor's, as host:port
+    tokens: Count  # the lease covers positions [0, tokens)
+    complete: bool  # otherwise it covers the full-attention groups alone
+    digest: Name  # of those tokens and the cache salt
+    fingerprint: Fingerprint
+    lease_ms: Count  # how long the lease lasts without a renewal
+    cached_tokens: Count  # how many of the tokens the grantor found in its cache
+    signature: Name = ""
+
+
+def digest_tokens(tokens: Sequence[int], cache_salt: str, key: bytes) -> str:
+    """Keyed, so that a ticket cannot be used to test guesses at a prompt."""
+    salt = hashlib.sha256(cache_salt.encode()).digest()
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return hmac.digest(key, b"tokens" + salt + packed, "sha256").hex()
+
+
+def sign(ticket: Ticket, key: bytes) -> Ticket:
+    body = msgspec.msgpack.encode(msgspec.structs.replace(ticket, signature=""))
+    signature = hmac.digest(key, b"ticket" + body, "sha256").hex()
+    return msgspec.structs.replace(ticket, signature=signature)
+
+
+def is_authentic(ticket: Ticket, key: bytes) -> bool:
+    expected = sign(ticket, key).signature
+    signed = hmac.compare_digest(expected.encode(), ticket.signature.encode())
+    return signed and ticket.version == TICKET_VERSION
+
+
+# Stands in for whatever could not be read, so that engines count it like any other forgery.
+UNREADABLE = Ticket(0, LeaseId("", 0), "", 0, False, "", Fingerprint("", "", 0, ""), 0, 0)
+
+
+def ticket_to_json(ticket: Ticket) -> object:
+    return msgspec.to_builtins(ticket)
+
+
+def ticket_from_json(value: object) -> Ticket:
+    """Never raises: a bad ticket costs a recompute, not the request."""
+    try:
+        ticket = msgspec.convert(value, Ticket)
+        msgspec.msgpack.encode(ticket)  # JSON can spell text that UTF-8 cannot
+    except (msgspec.ValidationError, UnicodeError):
+        return UNREADABLE
+    return ticket

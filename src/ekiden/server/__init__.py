@@ -1,0 +1,1 @@
+"""The front end: OpenAI's routes, and everything that deals in text."""

@@ -1,0 +1,1 @@
+"""Authenticated, bounded connections between our own processes."""
