@@ -77,3 +77,11 @@ def ticket_from_json(value: object) -> Ticket:
     except (msgspec.ValidationError, UnicodeError):
         return UNREADABLE
     return ticket
+
+
+def difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    """Name the first field that differs. The plainest causes come first: they alter the digests."""
+    for field in ("dtype", "block_size", "weights", "layout"):
+        if getattr(ours, field) != getattr(theirs, field):
+            return f"{field} ({getattr(theirs, field)!r}, not {getattr(ours, field)!r})"
+    return None

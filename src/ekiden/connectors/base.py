@@ -1,0 +1,33 @@
+"""What every connector is given, and what it promises."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ekiden.protocol.events import Settled, Stuck, Transfer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    pools: Sequence[NDArray[np.uint8]]  # for each group: [blocks, block bytes], contiguous
+    host: str  # to listen on
+    advertised_host: str  # by which peers reach that
+    cluster_key: bytes = field(repr=False)
+    report: Callable[[Settled | Stuck], None]  # may be called from any thread
+
+
+class Connector(Protocol):
+    """Moves bytes and sees no request. Nothing blocks but `close`."""
+
+    endpoint: bytes  # what a peer's connector needs in order to read our pools
+
+    def start(self, transfer: Transfer) -> None:
+        """Read from a peer. `Settled` is reported once, when our memory is safe from it."""
+
+    def cancel(self, op: int) -> None:
+        """Ask a transfer to stop. It may go on writing until it has settled."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,60 @@
+"""What an engine refuses. Front ends check more kindly, but no request may reach a kernel unsafe."""
+
+import math
+
+from ekiden.protocol.requests import Generate, Request
+
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 100
+MAX_PROMPT_SCORES = 2**21  # tokens times alternatives: what fits in one message
+
+
+def objection(request: Request, vocab_size: int, max_tokens: int) -> str | None:
+    """Say why a request can never be served here, if so."""
+    goal, length = request.goal, len(request.prompt)
+    tokens = request.prompt
+    if not tokens:
+        return "The prompt is empty."
+    if isinstance(goal, Generate):
+        if problem := _goal_objection(goal, length):
+            return problem
+        length += goal.max_tokens
+        tokens += (*goal.output, *goal.stop_tokens, *(t for t, _ in goal.sampling.logit_bias))
+    if length > max_tokens:
+        return (
+            f"The request needs {length:,} tokens, but this worker holds {max_tokens:,}. "
+            "Shorten it, or raise --max-model-len or --kv-cache-memory-bytes."
+        )
+    if min(tokens) < 0 or max(tokens) >= vocab_size:
+        return f"A token id is outside the vocabulary, which is 0 to {vocab_size - 1}."
+    return None
+
+
+def _goal_objection(goal: Generate, prompt_tokens: int) -> str | None:
+    sampling, choices = goal.sampling, goal.choices
+    top = sampling.logprobs or 0
+    numbers = (sampling.presence_penalty, sampling.frequency_penalty)
+    if not (
+        0 <= sampling.temperature < math.inf
+        and 0 <= sampling.top_p <= 1
+        and 0 <= sampling.min_p <= 1
+        and 0 <= sampling.top_k < 2**63
+        and 0 < sampling.repetition_penalty < math.inf
+        and 0 <= top <= MAX_TOP_LOGPROBS
+        and -(2**63) <= sampling.seed < 2**63
+        and all(map(math.isfinite, (*numbers, *(bias for _, bias in sampling.logit_bias))))
+    ):
+        return "A sampling parameter is out of range."
+    if (
+        not choices
+        or len(set(choices)) < len(choices)
+        or not all(0 <= c < MAX_CHOICES for c in choices)
+    ):
+        return f"A request needs 1 to {MAX_CHOICES} distinct choices."
+    if len(goal.output) >= goal.max_tokens:
+        return "The request leaves no token to write."
+    if goal.output and (len(choices) > 1 or goal.score_prompt):
+        return "Only a single choice with no prompt scores can be resumed."
+    if goal.score_prompt and prompt_tokens * (top + 1) > MAX_PROMPT_SCORES:
+        return f"A prompt's scores are limited to {MAX_PROMPT_SCORES:,} values. Lower logprobs."
+    return None

@@ -1,0 +1,149 @@
+"""Chooses each step: who gets memory, who gives it back, and how many tokens each runs."""
+
+from dataclasses import dataclass, field
+
+from ekiden.cache.ledger import Holder
+from ekiden.cache.prefix import resume_position
+from ekiden.core.context import Context
+from ekiden.core.lifecycle import Cause, Phase
+from ekiden.core.loads import Loads
+from ekiden.core.sequence import Lines, Sequence
+from ekiden.core.snapshots import Snapshots
+from ekiden.protocol.steps import Copy, Draw, Score, Slice, Step
+
+
+@dataclass
+class Batch:
+    """A step, with what the core must remember about it."""
+
+    holder: Holder
+    budget: int  # tokens still to be given out
+    slices: dict[Sequence, Slice] = field(default_factory=dict)
+    before: list[Copy] = field(default_factory=list)
+    snapshots: dict[Sequence, list[Copy]] = field(default_factory=dict)
+    ready: list[Sequence] = field(default_factory=list)  # exports with nothing to compute
+
+    def step(self) -> Step:
+        after = tuple(copy for copies in self.snapshots.values() for copy in copies)
+        return Step(tuple(self.slices.values()), tuple(self.before), after)
+
+
+class Scheduler:
+    def __init__(self, context: Context, lines: Lines, loads: Loads, snapshots: Snapshots) -> None:
+        self._context = context
+        self._config = context.config
+        self._lines = lines
+        self._loads = loads
+        self._snapshots = snapshots
+
+    def choose(self) -> Batch:
+        """Call only between steps. Those that hold memory go before those that wait for it."""
+        batch = Batch(("step", self._context.serial()), self._config.max_num_batched_tokens)
+        self._make_room()
+        # Streams before prompts, so that a long prompt cannot take a stream's turn.
+        for sequence in sorted(self._lines.running, key=lambda s: s.end - s.computed > 1):
+            self._add(batch, sequence)
+        self.admit(batch)
+        for sequence, piece in batch.slices.items():
+            position = piece.start + len(piece.tokens)
+            if copies := self._snapshots.take(sequence, position, batch.holder):
+                batch.snapshots[sequence] = copies
+        return batch
+
+    def admit(self, batch: Batch | None) -> None:
+        """Admit from the head of the queue. Hand-offs need no batch: they start during a step."""
+        lines = self._lines
+        while lines.waiting and lines.active < self._config.max_num_seqs:
+            sequence = next(iter(lines.waiting))
+            position = self._cached_position(sequence)
+            if self._loads.worthwhile(sequence, position):
+                found = self._loads.reserve(sequence)
+            elif batch is not None and batch.budget:
+                found = self._resume(batch, sequence, position)
+            else:
+                found = None
+            if found is None:
+                return
+            if sequence.cached is None:
+                sequence.cached = position
+            found = min(found, len(sequence.request.prompt))
+            self._context.totals.cached += max(found - sequence.counted, 0)
+            sequence.counted = max(found, sequence.counted)
+            if batch is not None and sequence.phase is Phase.RUNNING:
+                self._add(batch, sequence)
+
+    def _make_room(self) -> None:
+        """Give each running sequence room for one more token, at the cost of the youngest."""
+        for sequence in list(self._lines.running):
+            wanted = sequence.computed + 1
+            while sequence.phase is Phase.RUNNING and sequence.tables.grow(wanted) < wanted:
+                self._lines.move(next(reversed(self._lines.running)), Cause.GIVE_BACK)
+                self._context.totals.preemptions += 1
+
+    def _cached_position(self, sequence: Sequence) -> int:
+        if not self._config.prefix_caching:
+            return 0
+        # The last token always runs, and so does any whose successor has no score yet.
+        limit = len(sequence.tokens) - 1 if sequence.scores is None else len(sequence.scores)
+        return resume_position(self._config.layout, self._context.ledger, sequence.keys, limit)
+
+    def _resume(self, batch: Batch, sequence: Sequence, position: int) -> int | None:
+        copies = sequence.tables.resume(sequence.keys, position, sequence.end, batch.holder)
+        if copies is None:
+            return None
+        batch.before += copies
+        sequence.computed = position
+        if sequence.phase is Phase.QUEUED or not sequence.snapshot_at:
+            self._snapshots.mark(sequence)
+        self._loads.forget(sequence, "unneeded")
+        self._lines.move(sequence, Cause.ADMIT)
+        return position
+
+    def _add(self, batch: Batch, sequence: Sequence) -> None:
+        start = sequence.computed
+        if start == sequence.end:
+            batch.ready.append(sequence)
+            return
+        if not batch.budget:
+            return
+        stops = (
+            [*sequence.snapshot_at, sequence.target] if sequence.siblings else sequence.snapshot_at
+        )
+        end = min([sequence.end, start + batch.budget, *(at for at in stops if at > start)])
+        end = sequence.tables.grow(end)
+        batch.budget -= end - start
+        batch.slices[sequence] = _slice(sequence, start, end)
+        if sequence.siblings and start == sequence.target:
+            self._fork(batch, sequence)
+
+    def _fork(self, batch: Batch, parent: Sequence) -> None:
+        """Start the other choices from the parent's prefill. Any that has no room queues."""
+        siblings, parent.siblings = parent.siblings, []
+        for sibling in siblings:
+            if sibling.phase is Phase.CLOSED:
+                continue
+            sibling.cached, sibling.counted = parent.cached, parent.target
+            copies = None
+            if self._lines.active < self._config.max_num_seqs:
+                copies = sibling.tables.fork(parent.tables, parent.target, batch.holder)
+            if copies is None:
+                self._lines.enqueue(sibling, first=True)
+                continue
+            batch.before += copies
+            sibling.computed = parent.target
+            self._lines.move(sibling, Cause.ADMIT)
+            self._add(batch, sibling)
+
+
+def _slice(sequence: Sequence, start: int, end: int) -> Slice:
+    prompt, goal = sequence.request.prompt, sequence.goal
+    draw = score = None
+    if goal is not None and end == len(sequence.tokens):
+        banned = goal.stop_tokens if sequence.written < goal.min_tokens else ()
+        output = tuple(sequence.tokens[len(prompt) :])
+        draw = Draw(goal.sampling, sequence.choice, prompt, output, banned)
+    if goal is not None and sequence.scores is not None:
+        first = len(sequence.scores)
+        if targets := prompt[first + 1 : end + 1]:
+            score = Score(first - start, targets, goal.sampling.logprobs or 0)
+    return Slice(tuple(sequence.tokens[start:end]), start, sequence.tables.view(), draw, score)

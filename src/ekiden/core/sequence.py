@@ -1,0 +1,76 @@
+"""One choice of one request, and the lines in which such sequences wait or run."""
+
+from collections import OrderedDict
+
+from ekiden.cache.ledger import Key
+from ekiden.cache.prefix import KeyChain
+from ekiden.cache.tables import Tables
+from ekiden.core.context import Context
+from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
+from ekiden.protocol.requests import Generate, Logprob, Request
+
+
+class Sequence:
+    def __init__(self, context: Context, link: str, request: Request, choice: int) -> None:
+        config = context.config
+        self.serial = context.serial()
+        self.link = link
+        self.request = request
+        self.choice = choice
+        self.goal = request.goal if isinstance(request.goal, Generate) else None  # None exports
+        self.tokens = [*request.prompt, *(self.goal.output if self.goal else ())]
+        # The edge of the prefill, for every model and route: all that we were given but one token.
+        self.target = len(self.tokens) - 1
+        self.keys = KeyChain(self.tokens, config.fingerprint, request.cache_salt)
+        self.tables = Tables(config.layout, context.ledger, ("sequence", self.serial))
+        self.phase = Phase.QUEUED
+        self.computed = 0  # positions before this are valid in every group
+        self.counted = 0  # prompt tokens before this are in the engine's totals
+        self.cached: int | None = None  # what the first admission found
+        self.siblings: list[Sequence] = []  # other choices, which fork from this one at `target`
+        self.scores: list[Logprob] | None = None  # of the prompt, until they are sent
+        self.snapshot_at: tuple[int, ...] = ()
+        self.latest_snapshot: Key | None = None  # of the answer
+
+    @property
+    def end(self) -> int:
+        """The position before which everything known is to be computed."""
+        return len(self.tokens) if self.goal else self.target
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+
+class Lines:
+    """Every change of phase goes through `move`, which keeps the lines in step with it."""
+
+    def __init__(self) -> None:
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.reserved: dict[Sequence, None] = {}
+        self.running: dict[Sequence, None] = {}  # oldest first
+
+    @property
+    def active(self) -> int:
+        return len(self.reserved) + len(self.running)
+
+    def enqueue(self, sequence: Sequence, first: bool = False) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=not first)
+
+    def move(self, sequence: Sequence, cause: Cause) -> bool:
+        phase = TRANSITIONS.get((sequence.phase, cause))
+        if phase is None:
+            return False
+        sequence.phase = phase
+        for line in (self.waiting, self.reserved, self.running):
+            line.pop(sequence, None)
+        if phase is Phase.RUNNING:
+            self.running[sequence] = None
+        elif phase in (Phase.LOOKUP, Phase.LOADING):
+            self.reserved[sequence] = None
+        elif phase is Phase.PAUSED:
+            sequence.tables.clear()
+            sequence.computed = 0
+            self.enqueue(sequence, first=True)
+        return True

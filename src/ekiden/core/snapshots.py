@@ -1,0 +1,67 @@
+"""When to copy recurrent state, so that a later request can resume from it.
+
+A state is as large as hundreds of tokens of attention cache, so copies are sparse: at the last
+block boundary of a prompt, at the last one of an answer, and where a prompt leaves an earlier one.
+"""
+
+from collections import OrderedDict
+
+from ekiden.cache.layout import Kind
+from ekiden.cache.ledger import Holder, Key
+from ekiden.core.context import Context
+from ekiden.core.sequence import Sequence
+from ekiden.protocol.steps import Copy
+
+MAX_REMEMBERED_BLOCKS = 2**16
+
+
+class Snapshots:
+    def __init__(self, context: Context) -> None:
+        config = context.config
+        self._ledger = context.ledger
+        self._size = config.layout.block_size
+        self._groups = [
+            number
+            for number, group in enumerate(config.layout.groups)
+            if group.kind is Kind.STATE and config.prefix_caching
+        ]
+        # A model with no attention keeps no other trace of where earlier prompts went.
+        self._seen: OrderedDict[Key, None] = OrderedDict()
+
+    def mark(self, sequence: Sequence) -> None:
+        """Choose the positions at which a newly admitted sequence's chunks must end."""
+        if not self._groups:
+            return
+        count = sequence.target // self._size
+        shared = next((i for i in range(count) if sequence.keys[i] not in self._seen), count)
+        sequence.snapshot_at = (shared * self._size, count * self._size)
+        for index in reversed(range(count)):
+            self._seen[sequence.keys[index]] = None
+            self._seen.move_to_end(sequence.keys[index])
+        while len(self._seen) > MAX_REMEMBERED_BLOCKS:
+            self._seen.popitem(last=False)
+
+    def take(self, sequence: Sequence, position: int, step: Holder) -> list[Copy]:
+        """The copies to make after a step that brings the sequence to `position`."""
+        # Nobody knows where an answer will end, so each of its boundaries replaces the one before.
+        in_answer = position == len(sequence.tokens) and position % self._size == 0
+        if not self._groups or not (in_answer or position in sequence.snapshot_at):
+            return []
+        key, tables = sequence.keys[position // self._size - 1], sequence.tables.view()
+        missing = [group for group in self._groups if self._ledger.find(group, key) is None]
+        if not all(self._ledger.available(group) for group in missing):
+            return []
+        return [
+            Copy(group, tables[group].blocks[0], *self._ledger.allocate(step, group, 1))
+            for group in missing
+        ]
+
+    def publish(self, sequence: Sequence, position: int, copies: list[Copy]) -> None:
+        key = sequence.keys[position // self._size - 1]
+        for copy in copies:
+            self._ledger.publish(copy.group, copy.target, key)
+        if position > len(sequence.request.prompt) and position not in sequence.snapshot_at:
+            if sequence.latest_snapshot is not None:
+                for group in self._groups:
+                    self._ledger.forget(group, sequence.latest_snapshot)
+            sequence.latest_snapshot = key

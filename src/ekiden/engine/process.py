@@ -1,0 +1,93 @@
+"""Assembles an engine: the model, its pools, the connectors and the core."""
+
+import asyncio
+import gc
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvloop
+
+from ekiden.cache.pools import size_pools
+from ekiden.connectors.base import Connector, Setup
+from ekiden.connectors.tcp import TcpConnector
+from ekiden.core.context import Config
+from ekiden.core.core import Core
+from ekiden.engine.driver import Driver
+from ekiden.engine.launch import Launch, Launched
+from ekiden.engine.runner import Runner
+from ekiden.options import Options
+from ekiden.protocol.status import EngineInfo
+from ekiden.wire import addresses
+
+DEFAULT_BATCHED_TOKENS = 256  # larger chunks are no faster on a CPU, and stall streams longer
+
+
+def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
+    runner = Runner(Path(launch.folder), launch.options)
+    uvloop.run(_serve(launch, runner, answer))
+
+
+async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], None]) -> None:
+    options, loop = launch.options, asyncio.get_running_loop()
+    assert options.kv_cache_memory_bytes is not None
+    pool_blocks = size_pools(runner.layout, options.kv_cache_memory_bytes, runner.max_model_len)
+    pools = runner.allocate(pool_blocks)
+    runner.warm_up()
+    listener = addresses.listen(options.host)
+    host, port = _advertised_host(options), listener.getsockname()[1]
+    setup = Setup(
+        pools=pools,
+        host=options.host,
+        advertised_host=host,
+        cluster_key=launch.cluster_key,
+        report=lambda event: driver.post(event),
+    )
+    connectors: dict[str, Connector] = {"tcp": TcpConnector(setup)}
+    config = Config(
+        boot=secrets.token_hex(8),
+        address=addresses.join(host, port),
+        cluster_key=launch.cluster_key,
+        endpoints={name: connector.endpoint for name, connector in connectors.items()},
+        fingerprint=runner.fingerprint,
+        layout=runner.layout,
+        pool_blocks=tuple(pool_blocks),
+        vocab_size=runner.vocab_size,
+        max_model_len=runner.max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
+        max_waiting=4 * options.max_queued_requests,  # several routers may share one worker
+        prefix_caching=options.enable_prefix_caching,
+        lease_seconds=options.lease_seconds,
+        transfer_timeout_seconds=options.transfer_timeout_seconds,
+    )
+    core = Core(config)
+    info = EngineInfo(
+        boot=config.boot,
+        pid=os.getpid(),
+        fingerprint=config.fingerprint,
+        vocab_size=config.vocab_size,
+        max_model_len=config.max_model_len,
+        cache_tokens=core.cache_tokens,
+    )
+    driver: Driver = Driver(core, runner.run, connectors, info, launch.cluster_key)
+    await loop.create_server(driver.accept, sock=listener)
+    loop.add_signal_handler(signal.SIGTERM, driver.drain, options.drain_seconds)
+    gc.freeze()  # or a full collection would walk all of Numba's objects between two tokens
+    answer(Launched(port=port))
+    await driver.finished
+
+
+def _advertised_host(options: Options) -> str:
+    if options.advertise_host:
+        return options.advertise_host
+    if options.role == "both" or not addresses.is_wildcard(options.host):
+        return addresses.from_this_host(options.host)
+    # A name would be the simpler answer, but peers often cannot resolve a container's.
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,107 @@
+"""Everything that crosses a link between two of our processes."""
+
+from msgspec import Struct
+
+from ekiden.protocol.requests import Exported, Failed, Output, Request
+from ekiden.protocol.status import EngineInfo, EngineStatus
+from ekiden.protocol.tickets import LeaseId, Ticket
+
+WIRE_VERSION = 1
+
+# From a front end to an engine. These arrive in order, or the link breaks.
+
+
+class Submit(Struct, frozen=True, tag=True):
+    """With `remote_from` or more tokens uncached, the engine answers `Reserved` and waits."""
+
+    request: Request
+    remote_from: int | None = None
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """A ticket for a reserved request, or None when no more will come."""
+
+    id: str
+    ticket: Ticket | None
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """End one choice, or a whole request together with the leases that it made."""
+
+    id: str
+    choice: int | None = None
+
+
+class Ping(Struct, frozen=True, tag=True):
+    serial: int = 0
+
+
+# From an engine to a front end, besides the results in `requests`.
+
+
+class Reserved(Struct, frozen=True, tag=True):
+    """The decoder has set room aside, so the prefill may start."""
+
+    id: str
+
+
+class Pong(Struct, frozen=True, tag=True):
+    serial: int
+    status: EngineStatus
+
+
+class Draining(Struct, frozen=True, tag=True):
+    """The engine will exit when its work is done. New work should go elsewhere."""
+
+
+# Between a decoder and the grantor of a lease. These may be lost, late or repeated.
+
+
+class OpId(Struct, frozen=True):
+    """Names one load. The boot id keeps an answer from reaching its asker's successor."""
+
+    boot: str
+    serial: int
+
+
+class Claim(Struct, frozen=True, tag=True):
+    """Where does the lease lie? Full-attention blocks before `first_block` are not wanted."""
+
+    op: OpId
+    lease: LeaseId
+    first_block: int
+
+
+class Granted(Struct, frozen=True, tag=True):
+    op: OpId
+    blocks: tuple[tuple[int, ...], ...]  # for each group
+    endpoints: dict[str, bytes]  # for each connector, what it needs to read from the grantor
+
+
+class Renew(Struct, frozen=True, tag=True):
+    lease: LeaseId
+
+
+class Release(Struct, frozen=True, tag=True):
+    """End a lease. With an `op`, also ask whether it was live until now."""
+
+    lease: LeaseId
+    op: OpId | None = None
+
+
+class Confirmed(Struct, frozen=True, tag=True):
+    """The lease was live until its release, so what was read before that is good."""
+
+    op: OpId
+
+
+class Denied(Struct, frozen=True, tag=True):
+    """The answer to a claim or release of a lease that has ended."""
+
+    op: OpId
+
+
+ToEngine = Submit | Offer | Abort | Ping
+FromEngine = EngineInfo | Output | Exported | Failed | Reserved | Pong | Draining
+BetweenEngines = Claim | Granted | Renew | Release | Confirmed | Denied
+Message = ToEngine | FromEngine | BetweenEngines

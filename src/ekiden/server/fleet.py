@@ -1,0 +1,157 @@
+"""The front end's handle on its workers: drives the router with real time and sockets."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.options import Options
+from ekiden.protocol.events import Send, Warn
+from ekiden.protocol.messages import Message
+from ekiden.protocol.requests import Failed, Request
+from ekiden.protocol.status import EngineInfo, WorkerStatus
+from ekiden.protocol.tickets import Ticket
+from ekiden.routing.events import Deliver, Discard, Hangup, RouterEvent, Start, Stop
+from ekiden.routing.router import Router, RouterConfig
+from ekiden.server.links import WorkerLink
+from ekiden.server.streams import Stream
+
+DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """An async context manager. Hand-offs and failovers are invisible from here."""
+
+    def __init__(self, workers: Sequence[WorkerLink], options: Options, cluster_key: bytes) -> None:
+        threshold = options.min_remote_prefill_tokens
+        self.workers = {worker.name: worker for worker in workers}
+        self._options = options
+        self._key = cluster_key
+        self._router = Router(
+            RouterConfig(
+                min_remote_prefill_tokens=(
+                    DEFAULT_MIN_REMOTE_PREFILL_TOKENS if threshold is None else threshold
+                ),
+                worker_timeout_seconds=options.worker_timeout_seconds,
+            )
+        )
+        self._streams: dict[str, Stream] = {}
+        self._events: deque[RouterEvent] = deque()
+        self._turning = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [
+            asyncio.create_task(worker.maintain(self._key, self._tell))
+            for worker in self.workers.values()
+        ]
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        tasks, self._tasks = self._tasks, []
+        for name, stream in list(self._streams.items()):
+            stream.put(Failed(name, "unavailable", "The server is stopping."))
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        if self._alarm is not None:
+            self._alarm.cancel()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._router.workers)
+
+    @property
+    def vocab_size(self) -> int:
+        return min(info.vocab_size for info in self._infos())
+
+    @property
+    def max_model_len(self) -> int:
+        return min(info.max_model_len for info in self._infos())
+
+    @property
+    def cache_tokens(self) -> int:
+        """The least of all the workers', since a failover may take a request to any of them."""
+        return min(info.cache_tokens for info in self._infos())
+
+    @property
+    def failovers(self) -> int:
+        return self._router.totals["failovers"]
+
+    def submit(self, requests: Sequence[Request]) -> Stream:
+        """Start all of the requests, or none."""
+        limit = self._options.max_queued_requests
+        if not self._tasks:
+            raise UnavailableError("The server is stopping.")
+        if len(requests) > limit:
+            raise InvalidRequestError(
+                f"There are {len(requests):,} prompts, but the queue holds {limit:,}. "
+                "Send fewer, or raise --max-queued-requests.",
+                "prompt",
+            )
+        if len(self._router.jobs) + len(requests) > limit:
+            raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
+        stream = Stream(requests, self._tell)
+        self._streams.update((request.id, stream) for request in requests)
+        self._tell(*map(Start, requests))
+        return stream
+
+    def discard(self, ticket: Ticket) -> None:
+        self._tell(Discard(ticket))
+
+    async def status(self) -> list[WorkerStatus]:
+        return await asyncio.gather(*(worker.status() for worker in self.workers.values()))
+
+    def _infos(self) -> list[EngineInfo]:
+        return [worker.info for worker in self.workers.values() if worker.info is not None]
+
+    def _tell(self, *events: RouterEvent) -> None:
+        self._events += events
+        if self._turning:  # a stream answered a delivery; the loop below will come to it
+            return
+        self._turning = True
+        try:
+            self._turn()
+            while self._events:
+                self._turn()
+        finally:
+            self._turning = False
+
+    def _turn(self) -> None:
+        now, touched = time.monotonic(), set()
+        while self._events:
+            event = self._events.popleft()
+            self._router.handle(event, now)
+            if isinstance(event, Stop):
+                touched.add(event.id)
+        outgoing: dict[str, list[Message]] = {}
+        for command in self._router.plan(now):
+            match command:
+                case Deliver(message):
+                    self._streams[message.id].put(message)
+                    touched.add(message.id)
+                case Send(name, sent):
+                    outgoing.setdefault(name, []).append(sent)
+                case Hangup(name):
+                    self.workers[name].hang_up("it stopped answering")
+                case Warn(text):
+                    log.warning("%s", text)
+        for name, messages in outgoing.items():
+            self.workers[name].send(messages)
+        for name in touched:
+            if name not in self._router.jobs:
+                self._streams.pop(name, None)
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if (deadline := self._router.next_deadline()) is not None:
+            loop = asyncio.get_running_loop()
+            self._alarm = loop.call_later(max(deadline - now, 0.001), self._tell)
