@@ -1,1 +1,44 @@
 """Ekiden: an LLM serving engine built around the hand-off from prefill to decode."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ekiden.errors import EkidenError
+    from ekiden.llm import LLM
+    from ekiden.results import CompletionOutput, Logprob, RequestOutput
+    from ekiden.server.params import SamplingParams
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EkidenError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "__version__",
+]
+
+# Each is imported on first use, since engine processes import this package and need none of them.
+_HOMES = {
+    "LLM": "ekiden.llm",
+    "CompletionOutput": "ekiden.results",
+    "EkidenError": "ekiden.errors",
+    "Logprob": "ekiden.results",
+    "RequestOutput": "ekiden.results",
+    "SamplingParams": "ekiden.server.params",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("ekiden")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,82 @@
+"""What every command that serves HTTP shares: the port, the signals and the start-up output."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import time
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import TYPE_CHECKING
+
+from ekiden.options import Options
+from ekiden.server.listener import listen, url_of
+
+if TYPE_CHECKING:
+    from ekiden.server.frontend import Frontend
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Host:
+    """Make this first: it takes the port before any slow import or download."""
+
+    def __init__(self, options: Options) -> None:
+        # Until `serve` there is nothing to clean up, and an ordinary exit would wait for downloads.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: os._exit(0))
+        self._started = time.monotonic()
+        self._options = options
+        self._listener = listen(options.host, options.port)
+        self._url = url_of(self._listener)
+
+    def serve(self, opening: "AbstractAsyncContextManager[Frontend]") -> None:
+        """Serve the front end that `opening` yields, until Ctrl-C or SIGTERM."""
+        import uvloop
+
+        from ekiden.server.service import Service
+
+        _log_to_stderr()
+        service = Service(self._listener, self._options.api_key, self._options.drain_seconds)
+        try:
+            uvloop.run(service.run(opening, self._announce))
+        finally:
+            for number in _STOP_SIGNALS:  # an impatient second Ctrl-C must not print a traceback
+                signal.signal(number, signal.SIG_IGN)
+
+    def _announce(self, frontend: "Frontend") -> None:
+        fleet, seconds = frontend.fleet, time.monotonic() - self._started
+        context = f"{min(fleet.max_model_len, fleet.cache_tokens):,} tokens"
+        if fleet.cache_tokens < fleet.max_model_len:
+            context += f" (raise --kv-cache-memory-bytes for the model's {fleet.max_model_len:,})"
+        hint = ", with the key in EKIDEN_API_KEY" if self._options.api_key else ""
+        say(
+            f"Ready at {self._url} after {seconds:.1f} s, with a context of {context}.\n"
+            f"Ctrl-C stops it. Try{hint}:\n\n  {self._example(frontend)}\n"
+        )
+
+    def _example(self, frontend: "Frontend") -> str:
+        body: dict[str, object] = {"model": frontend.model}
+        if frontend.tokenizer.template.exists:
+            path = "/v1/chat/completions"
+            body["messages"] = [{"role": "user", "content": "What is a relay race?"}]
+        else:
+            path = "/v1/completions"
+            body["prompt"] = "A relay race is"
+        body["max_tokens"] = min(64, frontend.fleet.max_model_len // 2)
+        words = ["curl", self._url + path, "-H", "Content-Type: application/json"]
+        key = ' -H "Authorization: Bearer $EKIDEN_API_KEY"' if self._options.api_key else ""
+        return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
+
+
+def say(text: str) -> None:
+    with suppress(BrokenPipeError):  # nobody reading the output is no reason to stop serving
+        print(text, flush=True)
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    for name in ("ekiden", "uvicorn"):
+        logging.getLogger(name).addHandler(handler)
+    logging.getLogger("ekiden").setLevel(logging.INFO)

@@ -1,0 +1,54 @@
+"""The entry point. Each command imports what it needs only when it runs, so `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import ekiden
+from ekiden.errors import EkidenError
+
+_EXAMPLES = """examples:
+  ekiden serve                             a small default model on port 8000
+  ekiden serve --prefill 1 --decode 1      the same, with prefill and decode apart
+  ekiden bench --url http://127.0.0.1:8000
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        parser = _make_parser()
+        parsed = parser.parse_args(arguments)
+        if "run" not in parsed:
+            parser.print_help()
+            return 2
+        return int(parsed.run(parsed))
+    except EkidenError as error:
+        print("ekiden: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    from ekiden.cli import bench, serve
+
+    parser = argparse.ArgumentParser(
+        prog="ekiden",
+        description="An LLM serving engine built around the hand-off from prefill to decode.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"ekiden {ekiden.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in {"serve": serve, "bench": bench}.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.__doc__,
+            description=command.__doc__,
+            epilog=command.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or a later flag could break a command line that works today
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser

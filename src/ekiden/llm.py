@@ -1,0 +1,254 @@
+"""Ekiden as a Python object: the same engines and front end as `ekiden serve`, without HTTP."""
+
+import asyncio
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AsyncExitStack, closing
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from tqdm.auto import tqdm
+
+from ekiden.cluster.local import deploy
+from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
+from ekiden.models.hub import fetch
+from ekiden.options import DEFAULT_MODEL, Options, make_options
+from ekiden.protocol import requests
+from ekiden.results import CompletionOutput, Logprob, RequestOutput
+from ekiden.server import checks
+from ekiden.server.frontend import Frontend
+from ekiden.server.generation import Delta
+from ekiden.server.intake import Intake, Job
+from ekiden.server.params import SamplingParams
+from ekiden.server.template import Conversation
+from ekiden.server.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_RETRY_SECONDS = 0.05
+
+
+class LLM:
+    """A model, running in engine processes of its own until `close` or the program's end.
+
+    The keywords are the flags of `ekiden serve`: `LLM(model, prefill=1, decode=1)`.
+    """
+
+    def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
+        self._options = make_options(model=str(model), **flags)
+        folder = fetch(self._options.model)
+        self._tokenizer = Tokenizer(folder)
+        self._thread = _LoopThread()
+        self._finalize = weakref.finalize(self, self._thread.close)
+        try:
+            opening = self._thread.resources.enter_async_context(deploy(self._options, folder))
+            self._frontend = Frontend(str(model), self._thread.run(opening), self._tokenizer)
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, which is text or token ids. Results are in the prompts' order."""
+        listed = [prompts] if isinstance(prompts, str | Mapping) else _listed("prompts", prompts)
+        if listed and isinstance(listed[0], Integral):
+            listed = [listed]
+        return self._answer([_unwrap(prompt) for prompt in listed], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation in OpenAI's format, or each of a list of them."""
+        listed = _listed("messages", messages)
+        if listed and isinstance(listed[0], Mapping):
+            listed = [listed]
+        settings = (add_generation_prompt, continue_final_message, chat_template_kwargs or {})
+        conversations = [Conversation(conversation, *settings) for conversation in listed]
+        return self._answer(conversations, sampling_params, use_tqdm)
+
+    def close(self) -> None:
+        """Stop the engine processes."""
+        self._finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _answer(self, prompts: Sequence[object], params: Params, bar: bool) -> list[RequestOutput]:
+        # Every prompt is checked before any runs, so a mistake costs no finished work.
+        intake = self._thread.run(_intake(self._frontend))
+        jobs = []
+        for place, own in enumerate(_one_each(params, len(prompts))):
+            try:
+                jobs.append(intake.prepare(prompts[place], own))
+            except InvalidRequestError as error:
+                where = f"Prompt {place}: " if len(prompts) > 1 else ""
+                raise InvalidRequestError(f"{where}{error}", error.param) from None
+        with tqdm(total=len(jobs), desc="Generating", unit="prompt", disable=not bar) as progress:
+            return self._thread.run(_run_all(self._frontend, jobs, self._options, progress.update))
+
+
+class _LoopThread:
+    """An event loop on its own thread, so that the caller may be inside a loop, as in Jupyter."""
+
+    def __init__(self) -> None:
+        self.resources = AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="ekiden", daemon=True)
+        self._thread.start()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if self._closed:
+                coroutine.close()
+                raise EkidenError("This LLM is closed. Make a new one.")
+            future = asyncio.run_coroutine_threadsafe(self._track(coroutine), self._loop)
+        try:
+            return future.result()
+        except CancelledError:
+            raise EkidenError("This LLM was closed while it was working.") from None
+        finally:
+            future.cancel()  # after a KeyboardInterrupt, this aborts the requests
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        if threading.current_thread() is not self._thread:  # the collector runs on any thread
+            self._thread.join()
+
+    def _serve(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+            self._loop.run_until_complete(self._release())
+
+    async def _track(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        return await coroutine
+
+    async def _release(self) -> None:
+        for call in self._calls:
+            if not call.cancelling():  # a second cancellation would cut its clean-up short
+                call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self.resources.aclose()
+
+
+def _listed(param: str, values: object) -> list[Any]:
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+        raise checks.wrong(param, values, "a list")
+    return list(values)
+
+
+def _unwrap(prompt: Any) -> object:
+    """Accept vLLM's dictionaries, and NumPy's and PyTorch's arrays."""
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _one_each(params: Params, count: int) -> list[SamplingParams]:
+    # Copies are checked anew, in case a field was assigned after construction.
+    if params is None or isinstance(params, SamplingParams):
+        return [dataclasses.replace(params or SamplingParams())] * count
+    listed = params if isinstance(params, Sequence) else [None]
+    if len(listed) != count or not all(isinstance(own, SamplingParams) for own in listed):
+        expected = f"a SamplingParams, or a list with one for each of the {count} prompts"
+        raise checks.wrong("sampling_params", params, expected)
+    return [dataclasses.replace(own) for own in params]
+
+
+async def _intake(frontend: Frontend) -> Intake:
+    return frontend.intake()
+
+
+async def _run_all(
+    frontend: Frontend, jobs: Sequence[Job], options: Options, on_result: Callable[[], object]
+) -> list[RequestOutput]:
+    """Keep every engine's batch full, without overflowing the queue."""
+    results: dict[int, RequestOutput] = {}
+    pending = enumerate(jobs)
+
+    async def work() -> None:
+        for place, job in pending:
+            results[place] = await _run(frontend, job)
+            on_result()
+
+    width = min(2 * options.max_num_seqs * max(options.decode, 1), options.max_queued_requests)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(width, len(jobs))):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [results[place] for place in range(len(jobs))]
+
+
+async def _run(frontend: Frontend, job: Job) -> RequestOutput:
+    while True:
+        try:
+            generation = frontend.start([job])
+            break
+        except OverloadedError:  # other threads share the queue
+            await asyncio.sleep(_RETRY_SECONDS)
+    with closing(generation):
+        answers = await generation.collect()
+    tokenizer, prompt, top = frontend.tokenizer, job.request.prompt, job.params.prompt_logprobs
+    scores: list[dict[int, Logprob] | None] | None = None
+    if top is not None:
+        scores = [None, *_rank(tokenizer, prompt[1:], generation.prompt_logprobs[0], top)]
+    outputs = [_output(tokenizer, answer, job.params.logprobs) for answer in answers]
+    return RequestOutput(job.text, list(prompt), outputs, scores, generation.cached_tokens[0])
+
+
+def _output(tokenizer: Tokenizer, answer: Delta, top: int | None) -> CompletionOutput:
+    return CompletionOutput(
+        index=answer.choice,
+        text=answer.text,
+        token_ids=answer.tokens,
+        finish_reason=answer.finish,
+        stop_reason=answer.stop_reason,
+        logprobs=None if top is None else _rank(tokenizer, answer.tokens, answer.logprobs, top),
+        cumulative_logprob=None if top is None else sum(score.value for score in answer.logprobs),
+    )
+
+
+def _rank(
+    tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[requests.Logprob], top: int
+) -> list[dict[int, Logprob]]:
+    """For each position: its own token first, then the likeliest `top`."""
+    return [
+        {chosen: Logprob(score.value, None, tokenizer.label(chosen))}
+        | {
+            token: Logprob(value, rank, tokenizer.label(token))
+            for rank, (token, value) in enumerate(score.top[:top], start=1)
+        }
+        for chosen, score in zip(tokens, scores, strict=True)
+    ]

@@ -1,0 +1,36 @@
+"""What `LLM` returns, under vLLM's names."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """From the model's own distribution: before temperature, bias and penalties."""
+
+    logprob: float
+    rank: int | None  # 1 is the likeliest; None for a token outside the alternatives asked for
+    decoded_token: str
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionOutput:
+    """One answer."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # "stop" or "length"
+    stop_reason: str | int | None  # the stop string or the `stop_token_ids` entry that ended it
+    logprobs: list[dict[int, Logprob]] | None  # for each position, by token id
+    cumulative_logprob: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestOutput:
+    """The `n` answers to one prompt."""
+
+    prompt: str | None  # None if it was given as token ids
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    num_cached_tokens: int

@@ -1,0 +1,130 @@
+"""The HTTP routes."""
+
+import hashlib
+import hmac
+import os
+import time
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ekiden.errors import EkidenError, UnavailableError
+from ekiden.protocol.status import WorkerStatus
+from ekiden.server import checks
+from ekiden.server.body import read_body
+from ekiden.server.exchange import Exchange, check_model, json_response
+from ekiden.server.frontend import Frontend
+from ekiden.server.orders import read_chat, read_completion
+from ekiden.server.refusals import Refusal, refusal_for
+from ekiden.server.replies import ChatReply, CompletionReply
+
+routes = APIRouter()
+
+
+def make_app(api_key: str | None) -> FastAPI:
+    """Every route answers 503 until `app.state.frontend` is set."""
+    app = FastAPI(title="Ekiden", openapi_url=None, redirect_slashes=False)
+    app.state.frontend = None
+    app.state.started = int(time.time())
+    app.include_router(routes)
+    for kind in (EkidenError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+    if api_key is not None:
+        app.add_middleware(_KeyGuard, api_key=api_key)
+    return app
+
+
+@routes.post("/v1/completions")
+async def complete(request: Request) -> Response:
+    return Exchange(_frontend(request), await read_body(request), read_completion, CompletionReply)
+
+
+@routes.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    return Exchange(_frontend(request), await read_body(request), read_chat, ChatReply)
+
+
+@routes.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_describe_model(request)]})
+
+
+@routes.get("/v1/models/{name:path}")
+async def show_model(request: Request, name: str) -> Response:
+    check_model(name, _frontend(request))
+    return json_response(_describe_model(request))
+
+
+@routes.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    if not _frontend(request).fleet.ready:
+        raise UnavailableError("No worker is ready to serve. Try again shortly.")
+    return json_response({"status": "ok"})
+
+
+@routes.get("/status")
+async def status(request: Request) -> Response:
+    frontend = _frontend(request)
+    workers = [_describe_worker(worker) for worker in await frontend.fleet.status()]
+    return json_response({"model": frontend.model, "workers": workers})
+
+
+def _frontend(request: Request) -> Frontend:
+    frontend: Frontend | None = request.app.state.frontend
+    if frontend is None:
+        raise UnavailableError("The model is still loading. Try again shortly.")
+    return frontend
+
+
+def _describe_model(request: Request) -> dict[str, object]:
+    frontend = _frontend(request)
+    return {
+        "id": frontend.model,
+        "object": "model",
+        "created": request.app.state.started,
+        "owned_by": "ekiden",
+        "max_model_len": frontend.fleet.max_model_len,
+    }
+
+
+def _describe_worker(worker: WorkerStatus) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(worker)
+    engine = msgspec.structs.asdict(fields.pop("engine"))
+    return fields | engine
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = Refusal(400, "The connection closed before the body had arrived.")
+    elif isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {checks.quote(request.scope['path'])}."
+        if error.status_code == 404:
+            message += " OpenAI's routes are under /v1, such as /v1/chat/completions."
+        error = Refusal(error.status_code, message, headers=error.headers)
+    return refusal_for(error).response()
+
+
+class _KeyGuard:
+    """Asks for the API key on every path but /health, before any of the body is read."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._digest = hashlib.sha256(os.fsencode(api_key)).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
+        refusal = Refusal(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+        await refusal.response()(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        # Digests have one length, so the time taken does not even reveal the key's.
+        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        return matches and scheme.lower() == b"bearer"

@@ -1,0 +1,64 @@
+"""Reads a request's JSON body, within the limits on size, time and depth."""
+
+import asyncio
+import json
+from typing import Any
+
+from fastapi import Request
+
+from ekiden.errors import InvalidRequestError
+from ekiden.server.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_JSON_DEPTH
+from ekiden.server.refusals import Refusal
+
+
+async def read_body(request: Request) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for chunk in request.stream():  # a chunked body declares no length
+                body += chunk
+                _check_size(len(body))
+    except TimeoutError:
+        message = f"The request's body did not arrive within {MAX_BODY_SECONDS} s."
+        raise Refusal(408, message, headers={"Connection": "close"}) from None
+    return body
+
+
+def parse_body(body: bytearray) -> dict[str, Any]:
+    """The body's fields, without the null ones.
+
+    NaN and lone surrogates get through, so that the check that refuses them can name the field.
+    """
+    too_deep = f"The body is nested more than {MAX_JSON_DEPTH} levels deep."
+    try:
+        value = json.loads(body)
+    except RecursionError:
+        raise InvalidRequestError(too_deep) from None
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
+    except ValueError:
+        raise InvalidRequestError("The body has a number with too many digits.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH and _is_too_deep(value):
+        raise InvalidRequestError(too_deep)
+    return {name: entry for name, entry in value.items() if entry is not None}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
+        raise Refusal(413, message, code="body_too_large")
+
+
+def _is_too_deep(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    return bool(level)

@@ -1,0 +1,132 @@
+"""One generation request over HTTP, from its body to the last byte of its reply."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from ekiden.server import checks, transfers
+from ekiden.server.body import parse_body
+from ekiden.server.frontend import Frontend
+from ekiden.server.generation import Generation
+from ekiden.server.intake import Intake
+from ekiden.server.orders import Fields, Order
+from ekiden.server.refusals import Refusal, refusal_for
+from ekiden.server.replies import Json, Reply
+
+# A larger body is tokenized on a thread, so that other requests' tokens keep flowing.
+_INLINE_BODY_BYTES = 8192
+
+_DONE = b"data: [DONE]\n\n"
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+]
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Exchange(Response):
+    """Does its work as it is sent, so that a hang-up cancels that work in any phase."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        body: bytearray,
+        read_order: Callable[[Fields, Intake], Order],
+        reply_type: type[Reply],
+    ) -> None:
+        super().__init__()
+        self._frontend = frontend
+        self._request_body = body
+        self._read_order = read_order
+        self._reply_type = reply_type
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._answer_or_refuse(send))
+        hang_up = asyncio.create_task(_wait_for_hang_up(receive))
+        try:
+            await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            work.cancel()
+            with suppress(asyncio.CancelledError):
+                await work
+
+    async def _answer_or_refuse(self, send: Send) -> None:
+        try:
+            await self._answer(send)
+        except Exception as error:
+            refusal = refusal_for(error)
+            if self._streaming:
+                await self._write(send, b"data: %b\n\n%b" % (refusal.body(), _DONE), last=True)
+            else:
+                await _send_whole(send, refusal.response())
+
+    async def _answer(self, send: Send) -> None:
+        frontend = self._frontend
+        fields = parse_body(self._request_body)
+        with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
+            check_model(fields.get("model", frontend.model), frontend)
+            if len(self._request_body) <= _INLINE_BODY_BYTES:
+                order = self._read_order(fields, frontend.intake())
+            else:
+                order = await asyncio.to_thread(self._read_order, fields, frontend.intake())
+            with closing(transfer.start(order.jobs)) as generation:
+                reply = self._reply_type(frontend, order, generation)
+                if order.stream and not transfer.exporting:
+                    await self._stream(send, order, generation, reply)
+                    return
+                whole = reply.summary(await generation.collect()) | transfer.hand_over()
+        if order.stream:
+            await self._write(send, _event(whole) + _DONE, last=True)
+        else:
+            await _send_whole(send, json_response(whole))
+
+    async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
+        ended = False
+        while not ended:
+            deltas = await generation.read()
+            events = [_event(reply.chunk(delta)) for delta in deltas]
+            if ended := generation.finished or not deltas:
+                if order.include_usage:
+                    events.append(_event(reply.summary([])))
+                events.append(_DONE)
+            await self._write(send, b"".join(events), last=ended)
+
+    async def _write(self, send: Send, events: bytes, last: bool) -> None:
+        # The headers wait for the first token, so that an early failure gets its own status.
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": events, "more_body": not last})
+
+
+def check_model(name: object, frontend: Frontend) -> None:
+    if checks.string("model", name) != frontend.model:
+        message = f"The model {checks.quote(name)} is not served here. Ask for {frontend.model!r}."
+        raise Refusal(404, message, "model", "model_not_found")
+
+
+def json_response(value: object) -> Response:
+    return Response(_encode(value), media_type="application/json")
+
+
+def _event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(chunk)
+
+
+async def _send_whole(send: Send, response: Response) -> None:
+    start = {"status": response.status_code, "headers": response.raw_headers}
+    await send({"type": "http.response.start", **start})
+    await send({"type": "http.response.body", "body": response.body})
+
+
+async def _wait_for_hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

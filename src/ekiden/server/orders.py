@@ -1,0 +1,160 @@
+"""Reads the fields of OpenAI's two generation requests."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ekiden.errors import InvalidRequestError
+from ekiden.server import checks, limits
+from ekiden.server.intake import Intake, Job
+from ekiden.server.params import SamplingParams
+from ekiden.server.template import Conversation
+
+Fields = dict[str, Any]
+
+_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+
+# Fields of OpenAI and vLLM that we cannot honour, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "return_tokens_as_token_ids": (False,),
+    "store": (False,),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What a client asked for: the jobs to run, and how to present their answers."""
+
+    jobs: Sequence[Job]
+    echo: bool
+    return_token_ids: bool
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+
+
+def read_completion(fields: Fields, intake: Intake) -> Order:
+    _refuse_unsupported(fields)
+    echo = _flag(fields, "echo")
+    params = _read_params(fields, prompt_logprobs=fields.get("logprobs") if echo else None)
+    if params.max_tokens == 0 and not echo:
+        raise checks.wrong("max_tokens", 0, "at least 1 unless echo is true")
+    prompts = _read_prompts(fields)
+    if len(prompts) * params.n > limits.MAX_CHOICES:
+        raise InvalidRequestError(
+            f"{len(prompts)} prompts with n={params.n} make more than {limits.MAX_CHOICES:,} "
+            "answers. Split the request.",
+            "n",
+        )
+    special = _flag(fields, "add_special_tokens", True)
+    jobs = [intake.prepare(prompt, params, special) for prompt in prompts]
+    echoed = sum(len(job.request.prompt) for job in jobs) * params.n * ((params.logprobs or 0) + 1)
+    if echo and echoed > limits.MAX_ECHOED_ENTRIES:
+        raise InvalidRequestError(
+            f"The echo would hold {echoed:,} tokens and alternatives, but the limit is "
+            f"{limits.MAX_ECHOED_ENTRIES:,}. Split the request, or lower n or logprobs.",
+            "echo",
+        )
+    return _order(fields, jobs, echo)
+
+
+def read_chat(fields: Fields, intake: Intake) -> Order:
+    _refuse_unsupported(fields)
+    if _flag(fields, "echo"):
+        raise InvalidRequestError("echo works only on /v1/completions.", "echo")
+    if "messages" not in fields:
+        raise InvalidRequestError("messages is required.", "messages")
+    conversation = Conversation(
+        fields["messages"],
+        _flag(fields, "add_generation_prompt", True),
+        _flag(fields, "continue_final_message"),
+        checks.mapping("chat_template_kwargs", fields.get("chat_template_kwargs", {})),
+    )
+    limit_name = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
+    try:
+        params = _read_params(
+            fields, max_tokens=fields.get(limit_name), logprobs=_read_top_logprobs(fields)
+        )
+        if params.max_tokens == 0:
+            raise checks.wrong("max_tokens", 0, "at least 1")
+        job = intake.prepare(conversation, params, _flag(fields, "add_special_tokens"))
+    except InvalidRequestError as error:
+        if error.param != "max_tokens":
+            raise
+        message = str(error).replace("max_tokens", limit_name)  # as the client spelt it
+        raise InvalidRequestError(message, limit_name) from None
+    return _order(fields, [job], echo=False)
+
+
+def _order(fields: Fields, jobs: Sequence[Job], echo: bool) -> Order:
+    options = checks.mapping("stream_options", fields.get("stream_options", {}))
+    usage, continuous = (
+        checks.boolean(f"stream_options.{name}", options.get(name, False))
+        for name in ("include_usage", "continuous_usage_stats")
+    )
+    token_ids, stream = _flag(fields, "return_token_ids"), _flag(fields, "stream")
+    return Order(jobs, echo, token_ids, stream, usage, continuous)
+
+
+def _flag(fields: Fields, name: str, default: bool = False) -> bool:
+    return checks.boolean(name, fields.get(name, default))
+
+
+def _refuse_unsupported(fields: Fields) -> None:
+    for name, harmless in _UNSUPPORTED.items():
+        if name in fields and fields[name] not in harmless:
+            raise InvalidRequestError(
+                f"{name}={checks.quote(fields[name])} is not supported. Leave it out.", name
+            )
+
+
+def _read_params(fields: Fields, **overrides: Any) -> SamplingParams:
+    given = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    return SamplingParams(**given | overrides)
+
+
+def _read_prompts(fields: Fields) -> list[object]:
+    if "prompt" not in fields:
+        raise InvalidRequestError("prompt is required.", "prompt")
+    prompt = fields["prompt"]
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        return checks.array("prompt", prompt, limits.MAX_PROMPTS)
+    return [prompt]
+
+
+def _read_top_logprobs(fields: Fields) -> int | None:
+    top = checks.integer("top_logprobs", fields.get("top_logprobs", 0), 0, limits.MAX_LOGPROBS)
+    if _flag(fields, "logprobs"):
+        return top
+    if top:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return None

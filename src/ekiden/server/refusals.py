@@ -1,0 +1,60 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+from collections.abc import Mapping
+
+from fastapi import Response
+
+from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Refusal(EkidenError):
+    """An error whose HTTP status is already chosen."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> bytes:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {
+            "message": str(self),
+            "type": _TYPES.get(self.status, kind),
+            "param": self.param,
+            "code": self.code,
+        }
+        # The standard encoder can spell a lone surrogate, which a message may quote.
+        return json.dumps({"error": error}).encode()
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, self.headers, "application/json")
+
+
+def refusal_for(error: Exception) -> Refusal:
+    retry = {"Retry-After": "1"}
+    match error:
+        case Refusal():
+            return error
+        case InvalidRequestError():
+            return Refusal(400, str(error), error.param)
+        case OverloadedError():
+            return Refusal(429, str(error), code="overloaded", headers=retry)
+        case UnavailableError():
+            return Refusal(503, str(error), code="unavailable", headers=retry)
+    logger.error("A request failed because of a bug in Ekiden.", exc_info=error)
+    return Refusal(500, "The server failed on this request. Its log has the details.")

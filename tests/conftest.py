@@ -1,0 +1,35 @@
+"""Servers shared by the whole run. A test that stops or damages one starts its own instead."""
+
+import os
+
+import pytest
+
+from ekiden.options import DEFAULT_MODEL
+from tests.support.servers import Server
+
+# Workers of one run trust each other, and the user's own key file is left alone.
+os.environ["EKIDEN_CLUSTER_KEY"] = "a-cluster-key-that-only-the-tests-use"
+
+SMALL_CACHE = ("--kv-cache-memory-bytes", "256M")
+
+
+@pytest.fixture(scope="session")
+def default_folder():
+    from ekiden.models.hub import fetch
+
+    return fetch(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def lone():
+    with Server(*SMALL_CACHE) as server:
+        yield server
+        assert "Traceback" not in server.output, server.output
+
+
+@pytest.fixture(scope="session")
+def split():
+    flags = ("--prefill", 1, "--decode", 1, "--min-remote-prefill-tokens", 0)
+    with Server(*flags, *SMALL_CACHE) as server:
+        yield server
+        assert "Traceback" not in server.output, server.output

@@ -1,0 +1,132 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import ekiden
+from ekiden import LLM, EkidenError, SamplingParams
+from tests.support.servers import is_alive, wait_for
+
+PROMPT = "The capital of France is"
+GREEDY = SamplingParams(temperature=0, max_tokens=4)
+
+# With no `__main__` guard and no `close`, inside a running loop.
+SCRIPT = """
+import asyncio, psutil
+from ekiden import LLM, SamplingParams
+
+async def cell():
+    global llm
+    llm = LLM(prefill=1, decode=1, min_remote_prefill_tokens=0, kv_cache_memory_bytes="32M")
+    (result,) = llm.generate("One, two, three,", SamplingParams(temperature=0, max_tokens=1))
+    print(result.outputs[0].text, *(child.pid for child in psutil.Process().children(True)))
+
+asyncio.run(cell())
+"""
+
+
+@pytest.fixture(scope="module")
+def llm():
+    others = set(psutil.Process().children())
+    with LLM(max_queued_requests=2, kv_cache_memory_bytes="128M") as llm:
+        engines = set(psutil.Process().children()) - others
+        yield llm
+    assert engines
+    assert not any(map(is_alive, engines))
+    with pytest.raises(EkidenError, match="closed"):
+        llm.generate(PROMPT)
+
+
+def test_results_equal_the_servers(llm, lone):
+    fields = {"n": 2, "seed": 3, "temperature": 0.8, "max_tokens": 5, "logprobs": 2, "stop": "."}
+    (result,) = llm.generate([PROMPT], SamplingParams(**fields, prompt_logprobs=0))
+    choices = lone.complete(PROMPT, **fields, echo=True)["choices"]
+    for output, choice in zip(result.outputs, choices, strict=True):
+        assert result.prompt + output.text == choice["text"]
+        assert (output.token_ids, output.finish_reason) == (
+            choice["token_ids"],
+            choice["finish_reason"],
+        )
+        tokens = result.prompt_token_ids + output.token_ids
+        scores = zip(tokens, result.prompt_logprobs + output.logprobs, strict=True)
+        values = [score and score[token].logprob for token, score in scores]
+        assert values == choice["logprobs"]["token_logprobs"]
+        assert {1, 2} <= {entry.rank for entry in output.logprobs[0].values()}
+
+
+def test_chat_takes_one_conversation_or_several(llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    params = SamplingParams(temperature=0, max_tokens=10)
+    results = llm.chat(question, params) + llm.chat([question] * 2, params)
+    assert ["Paris" in result.outputs[0].text for result in results] == [True] * 3
+
+
+def test_every_form_of_prompt_gives_the_same_answer(llm):
+    (first,) = llm.generate(PROMPT, GREEDY)
+    ids = first.prompt_token_ids
+    forms = [ids, np.array(ids), {"prompt_token_ids": ids}, {"prompt": PROMPT}]
+    results = llm.generate(forms, GREEDY) + llm.generate(ids, GREEDY)
+    assert [result.outputs for result in results] == [first.outputs] * 5
+    assert llm.generate([]) == []
+
+
+def test_more_prompts_than_the_queue_holds_come_back_in_order_with_a_bar(llm, capsys):
+    lengths = [3, 1, 2] * 3
+    params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in lengths]
+
+    async def from_two_threads():
+        calls = [asyncio.to_thread(llm.generate, ["a"] * 9, params) for _ in range(2)]
+        return await asyncio.gather(*calls)
+
+    for results in asyncio.run(from_two_threads()):
+        assert [len(result.outputs[0].token_ids) for result in results] == lengths
+    assert "9/9" in capsys.readouterr().err
+
+
+def test_a_keyboard_interrupt_aborts_the_requests(llm):
+    endless = SamplingParams(max_tokens=2500, ignore_eos=True)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
+    try:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(["a"] * 100, endless)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert len(llm.generate(PROMPT, GREEDY)[0].outputs[0].token_ids) == 4  # the queue has room
+
+
+def test_mistakes_are_named(llm):
+    with pytest.raises(EkidenError, match=r"Prompt 1: .*token id 99999"):
+        llm.generate(["fine", [99999]])
+    with pytest.raises(EkidenError, match="one for each of the 2 prompts"):
+        llm.generate(["a", "b"], [GREEDY])
+    with pytest.raises(EkidenError, match="messages must be a list"):
+        llm.chat("Hi")
+    changed = SamplingParams()
+    changed.temperature = float("nan")
+    with pytest.raises(EkidenError, match="temperature"):
+        llm.generate(PROMPT, changed)
+    with pytest.raises(EkidenError, match="prefil"):
+        LLM(prefil=1)
+
+
+def test_a_careless_script_works_and_leaves_no_process(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    word, *pids = result.stdout.split()
+    assert (word, len(pids) >= 2) == ("four", True)
+    wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids), "engines to exit")
+
+
+def test_every_public_name_exists_but_none_is_imported_early():
+    assert all(getattr(ekiden, name) for name in ekiden.__all__)
+    code = "import sys, ekiden; print([m for m in sys.modules if m.startswith('ekiden.')])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
