@@ -83,7 +83,7 @@ def test_n_choices_cost_one_prefill_and_one_transfer(lone, split):
         for old, new in zip(before, split.status()["workers"], strict=True)
     }
     assert work["prefill"] == {"computed": 39, "loaded": 0}
-    assert work["decode"] == {"computed": 1, "loaded": 39}
+    assert work["decode"] == {"computed": 3, "loaded": 39}  # each choice runs the last token
     assert len({tuple(choice["token_ids"]) for choice in reply["choices"]}) == 3
     assert reply["choices"] == lone.complete(FORTY_TOKENS, **fields)["choices"]
     split.wait_idle()

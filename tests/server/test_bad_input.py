@@ -16,6 +16,7 @@ TICKET_FIELD = "kv_transfer_params"
 BAD_ANYWHERE = {
     "model": [7, HALF],
     "max_tokens": [0, -1, 1.5, "3", True, 8192, 10**30],
+    "max_completion_tokens": [0, -1, 8192],
     "min_tokens": [2, -1],
     "n": [0, limits.MAX_N + 1],
     "temperature": [-0.1, float("nan"), float("inf"), "hot", 10**400],
@@ -56,7 +57,6 @@ BAD = {
     },
     CHAT: {
         "messages": [None, [], "Hi", [{"role": "user", "content": "word " * 9000}]],
-        "max_completion_tokens": [0, -1, 8192],
         "top_logprobs": [1, limits.MAX_LOGPROBS + 1],
         "logprobs": [3],
         "echo": [True],

@@ -92,7 +92,7 @@ class Exchange(Response):
         ended = False
         while not ended:
             deltas = await generation.read()
-            events = [_event(reply.chunk(delta)) for delta in deltas]
+            events = [_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
             if ended := generation.finished or not deltas:
                 if order.include_usage:
                     events.append(_event(reply.summary([])))

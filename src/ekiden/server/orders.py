@@ -1,7 +1,8 @@
 """Reads the fields of OpenAI's two generation requests."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,18 +66,21 @@ class Order:
 def read_completion(fields: Fields, intake: Intake) -> Order:
     _refuse_unsupported(fields)
     echo = _flag(fields, "echo")
-    params = _read_params(fields, prompt_logprobs=fields.get("logprobs") if echo else None)
-    if params.max_tokens == 0 and not echo:
-        raise checks.wrong("max_tokens", 0, "at least 1 unless echo is true")
-    prompts = _read_prompts(fields)
-    if len(prompts) * params.n > limits.MAX_CHOICES:
-        raise InvalidRequestError(
-            f"{len(prompts)} prompts with n={params.n} make more than {limits.MAX_CHOICES:,} "
-            "answers. Split the request.",
-            "n",
+    top = None if fields.get("logprobs") is False else fields.get("logprobs")
+    prompts, special = _read_prompts(fields), _flag(fields, "add_special_tokens", True)
+    with _output_limit(fields, default=16) as max_tokens:
+        params = _read_params(
+            fields, max_tokens=max_tokens, logprobs=top, prompt_logprobs=top if echo else None
         )
-    special = _flag(fields, "add_special_tokens", True)
-    jobs = [intake.prepare(prompt, params, special) for prompt in prompts]
+        if params.max_tokens == 0 and not echo:
+            raise checks.wrong("max_tokens", 0, "at least 1 unless echo is true")
+        if len(prompts) * params.n > limits.MAX_CHOICES:
+            raise InvalidRequestError(
+                f"{len(prompts)} prompts with n={params.n} make more than {limits.MAX_CHOICES:,} "
+                "answers. Split the request.",
+                "n",
+            )
+        jobs = [intake.prepare(prompt, params, special) for prompt in prompts]
     echoed = sum(len(job.request.prompt) for job in jobs) * params.n * ((params.logprobs or 0) + 1)
     if echo and echoed > limits.MAX_ECHOED_ENTRIES:
         raise InvalidRequestError(
@@ -99,20 +103,24 @@ def read_chat(fields: Fields, intake: Intake) -> Order:
         _flag(fields, "continue_final_message"),
         checks.mapping("chat_template_kwargs", fields.get("chat_template_kwargs", {})),
     )
-    limit_name = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
-    try:
-        params = _read_params(
-            fields, max_tokens=fields.get(limit_name), logprobs=_read_top_logprobs(fields)
-        )
+    with _output_limit(fields, default=None) as max_tokens:
+        params = _read_params(fields, max_tokens=max_tokens, logprobs=_read_top_logprobs(fields))
         if params.max_tokens == 0:
             raise checks.wrong("max_tokens", 0, "at least 1")
         job = intake.prepare(conversation, params, _flag(fields, "add_special_tokens"))
+    return _order(fields, [job], echo=False)
+
+
+@contextmanager
+def _output_limit(fields: Fields, default: int | None) -> Iterator[object]:
+    """The limit has two names. Errors within the block use the one that the client did."""
+    name = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
+    try:
+        yield fields.get(name, default)
     except InvalidRequestError as error:
         if error.param != "max_tokens":
             raise
-        message = str(error).replace("max_tokens", limit_name)  # as the client spelt it
-        raise InvalidRequestError(message, limit_name) from None
-    return _order(fields, [job], echo=False)
+        raise InvalidRequestError(str(error).replace("max_tokens", name), name) from None
 
 
 def _order(fields: Fields, jobs: Sequence[Job], echo: bool) -> Order:

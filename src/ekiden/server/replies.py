@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ekiden.protocol.requests import Logprob
@@ -41,14 +42,14 @@ class Reply(ABC):
         usage = self._usage(self._generation.completion_tokens)
         return self._body(answers) | {"usage": usage}
 
-    def chunk(self, delta: Delta) -> Json:
+    def chunks(self, delta: Delta) -> list[Json]:
         self._streamed_tokens += len(delta.tokens)
         chunk = self._body([delta])
         if self._order.continuous_usage:
             chunk["usage"] = self._usage(self._streamed_tokens)
         elif self._order.include_usage:
             chunk["usage"] = None
-        return chunk
+        return [chunk]
 
     def _body(self, deltas: Sequence[Delta]) -> Json:
         return {**self._head, "choices": [self._choice(delta) for delta in deltas]}
@@ -135,6 +136,13 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def chunks(self, delta: Delta) -> list[Json]:
+        if not delta.first:
+            return super().chunks(delta)
+        # The role comes alone: the `openai` client counts a first chunk's log probabilities twice.
+        role, rest = Delta(delta.job, delta.choice, first=True), replace(delta, first=False)
+        return super().chunks(role) + super().chunks(rest)
 
     def _body(self, deltas: Sequence[Delta]) -> Json:
         body = super()._body(deltas)

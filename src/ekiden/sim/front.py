@@ -1,0 +1,144 @@
+"""One life of a front end: a real router, and the answers that its clients expect."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ekiden.protocol.events import Disconnected, Send
+from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output, Request
+from ekiden.protocol.tickets import Ticket
+from ekiden.routing.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
+from ekiden.routing.router import FATAL_STRIKES, Router, RouterConfig
+from ekiden.sim.engine import Engine
+from ekiden.sim.model import answer
+from ekiden.sim.network import End, Network, connect
+from ekiden.sim.scenario import Scenario
+from ekiden.sim.world import BrokenPromiseError, Process
+
+RECONNECT_SECONDS = 0.05
+
+
+class Client:
+    """Compares what it is given with what a model with no cache would write."""
+
+    def __init__(self, request: Request, scenario: Scenario, losses: int) -> None:
+        self.request = request
+        self.losses_before = losses
+        self.on_ticket: Callable[[Ticket | None], None] | None = None
+        choices = request.goal.choices if isinstance(request.goal, Generate) else ()
+        self.expected = {choice: answer(scenario.layout, request, choice) for choice in choices}
+        self._read = dict.fromkeys(choices, 0)
+
+    def check(self, output: Output) -> None:
+        goal, choice = self.request.goal, output.choice
+        assert isinstance(goal, Generate)
+        if choice not in self.expected:
+            raise BrokenPromiseError(f"a choice went on after its end: {output}")
+        (tokens, scores), start = self.expected[choice], self._read[choice]
+        end, skip = start + max(len(output.tokens), 1), len(self.request.prompt) - 1
+        scored = goal.score_prompt and start == 0 and choice == goal.choices[0]
+        finish: Finish = "stop" if tokens[-1] in goal.stop_tokens else "length"
+        right = Output(
+            id=output.id,
+            choice=choice,
+            position=start,
+            tokens=tuple(tokens[start:end]),
+            logprobs=tuple(scores[skip + start : skip + end]),
+            finish=None if end < len(tokens) else finish,
+            cached_tokens=output.cached_tokens,
+            prompt_logprobs=tuple(scores[:skip]) if scored else (),
+        )
+        if output != right:
+            raise BrokenPromiseError(f"the answer changed: got {output}, expected {right}")
+        self._read[choice] = end
+        if output.finish:
+            del self.expected[choice]
+
+
+class Front(Process):
+    def __init__(self, network: Network, scenario: Scenario, engines: dict[str, Engine]) -> None:
+        super().__init__(network.world, "router", network.rates.drift)
+        self.clients: dict[str, Client] = {}
+        self.links: dict[str, End] = {}
+        self.router = Router(
+            RouterConfig(
+                min_remote_prefill_tokens=scenario.min_remote_prefill_tokens,
+                worker_timeout_seconds=scenario.worker_timeout_seconds,
+            )
+        )
+        self._network = network
+        self._scenario = scenario
+        self._engines = engines
+        self._losses = 0
+        for name in engines:
+            self._connect(name)
+
+    def start(
+        self, request: Request, on_ticket: Callable[[Ticket | None], None] | None = None
+    ) -> None:
+        self.clients[request.id] = client = Client(request, self._scenario, self._losses)
+        client.on_ticket = on_ticket
+        self.tell(Start(request))
+
+    def stop(self, name: str, choice: int | None) -> None:
+        if client := self.clients.get(name):
+            self.world.fault("abort", name)
+            if choice is not None:
+                client.expected.pop(choice, None)
+            if choice is None or not client.expected:
+                del self.clients[name]
+            self.tell(Stop(name, choice))
+
+    def kill(self) -> None:
+        self.alive = False
+        for end in self.links.values():
+            end.close()
+
+    def tell(self, event: RouterEvent | None = None) -> None:
+        now = self.clock
+        if event is not None:
+            self.world.note(self.name, event)
+            if isinstance(event, Disconnected):
+                self._reconnect(event.link)
+            self.router.handle(event, now)
+        commands = self.router.plan(now)
+        for command in commands:
+            if isinstance(command, Send):
+                self.links[command.link].send(command.message)
+            elif isinstance(command, Hangup):
+                self.links[command.link].close()
+                self._reconnect(command.link)
+        for command in commands:
+            if isinstance(command, Deliver):
+                self._deliver(command.message)
+        self.wake_at(self.router.next_deadline(), self.tell)
+
+    def _deliver(self, message: Output | Exported | Failed) -> None:
+        client = self.clients.get(message.id)
+        if client is None:
+            raise BrokenPromiseError(f"a request ended twice: {message}")
+        if isinstance(message, Output):
+            client.check(message)
+            if client.expected:
+                return
+            self.world.counts["exact answer"] += 1
+        elif isinstance(message, Failed):
+            # The one failure that is allowed: the request looks like the cause of the crashes.
+            if self._losses - client.losses_before < FATAL_STRIKES:
+                raise BrokenPromiseError(f"a request was lost: {message}")
+            self.world.counts["request given up as a worker killer"] += 1
+        elif client.on_ticket is not None:
+            client.on_ticket(message.ticket)
+        del self.clients[message.id]
+
+    def _reconnect(self, name: str) -> None:
+        self._losses += 1
+        self.later(RECONNECT_SECONDS, partial(self._connect, name))
+
+    def _connect(self, name: str) -> None:
+        engine = self._engines[name]
+        if not engine.alive or engine.frozen or self._network.wait(self.name, name):
+            self.later(RECONNECT_SECONDS, partial(self._connect, name))
+            return
+        near, far = connect(self._network, self, engine, f"link-{len(engine.links)}")
+        self.links[name], engine.links[far.name] = near, far
+        self.tell(Connected(name, name.partition("-")[0], engine.info))

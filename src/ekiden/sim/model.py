@@ -1,0 +1,107 @@
+"""A model whose cache cells are digests of what wrote them, read through real block tables.
+
+A wrong, stale, missing or twice-applied cell changes every later token and log probability.
+Only tuples of integers are hashed, whose hashes are the same in every process.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ekiden.cache.layout import Group, Kind, Layout
+from ekiden.protocol.requests import Generate, Logprob, Request
+from ekiden.protocol.steps import Copy, Slice, SliceResult, Step, Table
+
+VOCAB_SIZE = 32
+UNWRITTEN = -7
+
+
+class DigestModel:
+    def __init__(self, layout: Layout, pool_blocks: Sequence[int]) -> None:
+        self._layout = layout
+        self.pools = [[[UNWRITTEN] * layout.block_size for _ in range(n)] for n in pool_blocks]
+
+    def run(self, step: Step) -> tuple[SliceResult, ...]:
+        self._copy(step.before)
+        results = tuple(map(self._run_slice, step.slices))
+        self._copy(step.after)
+        return results
+
+    def written_by(self, step: Step) -> Iterator[tuple[int, int]]:
+        """The (group, block) pairs that the step's slices write."""
+        size = self._layout.block_size
+        for piece in step.slices:
+            indices = range(piece.start // size, (piece.start + len(piece.tokens) - 1) // size + 1)
+            for number, (group, table) in enumerate(
+                zip(self._layout.groups, piece.tables, strict=True)
+            ):
+                if group.kind is Kind.STATE:
+                    yield number, table.blocks[0]
+                else:
+                    yield from ((number, table.blocks[i - table.first]) for i in indices)
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            self.pools[copy.group][copy.target] = self.pools[copy.group][copy.source].copy()
+
+    def _run_slice(self, piece: Slice) -> SliceResult:
+        tables = zip(self._layout.groups, self.pools, piece.tables, strict=True)
+        rows = list(zip(*(self._forward(piece, *each) for each in tables), strict=True))
+        scores: tuple[Logprob, ...] = ()
+        if score := piece.score:
+            scores = tuple(map(_logprob, rows[score.first_row :], score.targets))
+        if (draw := piece.draw) is None:
+            return SliceResult(scores=scores)
+        token = _sample(rows[-1], draw.sampling.seed, draw.choice, draw.banned)
+        return SliceResult(token, _logprob(rows[-1], token), scores)
+
+    def _forward(
+        self, piece: Slice, group: Group, pool: list[list[int]], table: Table
+    ) -> list[int]:
+        if group.kind is Kind.STATE:
+            state = pool[table.blocks[0]]
+            cells = [state[0] if piece.start else 0]
+            _extend(cells, group, piece.tokens)
+            state[0] = cells[-1]
+            return cells[1:]
+        size = self._layout.block_size
+        base = table.first * size
+        cells = [cell for block in table.blocks for cell in pool[block]][: piece.start - base]
+        _extend(cells, group, piece.tokens)
+        for index in range(piece.start - base, len(cells)):
+            pool[table.blocks[index // size]][index % size] = cells[index]
+        return cells[piece.start - base :]
+
+
+def answer(layout: Layout, request: Request, choice: int) -> tuple[list[int], list[Logprob]]:
+    """A choice's right tokens, and the scores of the prompt and of those tokens. Uses no cache."""
+    goal = request.goal
+    assert isinstance(goal, Generate)
+    columns: list[list[int]] = [[0] if group.kind is Kind.STATE else [] for group in layout.groups]
+    tokens, scores, prompt = list(request.prompt), [], len(request.prompt)
+    for position in range(prompt + goal.max_tokens - 1):
+        for group, cells in zip(layout.groups, columns, strict=True):
+            _extend(cells, group, tokens[position : position + 1])
+        row = tuple(cells[-1] for cells in columns)
+        if position + 1 >= prompt:
+            banned = goal.stop_tokens if len(tokens) - prompt < goal.min_tokens else ()
+            tokens.append(_sample(row, goal.sampling.seed, choice, banned))
+        scores.append(_logprob(row, tokens[position + 1]))
+        if position + 1 >= prompt and tokens[-1] in goal.stop_tokens:
+            break
+    return tokens[prompt:], scores
+
+
+def _extend(cells: list[int], group: Group, tokens: Sequence[int]) -> None:
+    for token in tokens:
+        reach = {Kind.FULL: len(cells), Kind.WINDOW: group.window - 1, Kind.STATE: 1}[group.kind]
+        cells.append(hash((token, *cells[max(len(cells) - reach, 0) :])))
+
+
+def _sample(row: tuple[int, ...], seed: int, choice: int, banned: Sequence[int]) -> int:
+    token = hash((row, seed, choice)) % VOCAB_SIZE
+    while token in banned:
+        token = (token + 1) % VOCAB_SIZE
+    return token
+
+
+def _logprob(row: tuple[int, ...], token: int) -> Logprob:
+    return Logprob(-float(hash((row, token)) % 2**32))

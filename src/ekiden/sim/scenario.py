@@ -1,0 +1,84 @@
+"""The shape of one run, drawn from its seed: the model, the fleet, and how often things break."""
+
+import random
+from dataclasses import dataclass
+
+from ekiden.cache.layout import Group, Kind, Layout
+from ekiden.cache.pools import blocks_to_run
+from ekiden.core.context import Config
+from ekiden.protocol.tickets import Fingerprint
+from ekiden.sim.model import VOCAB_SIZE
+
+CLUSTER_KEY = b"the simulator's cluster key"
+MAX_TOKENS = 32  # of prompt and answer together
+STORM_SECONDS = 1.0  # requests and faults begin within this time
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The chance of each fault, for each message or piece of a transfer."""
+
+    lost: float
+    late: float
+    repeated: float
+    transfer: float
+    drift: float  # how far a clock's speed may be from the truth
+    late_writes: bool  # transfers ignore a cancel, as NIXL's and Mooncake's do
+
+
+@dataclass(frozen=True)
+class Scenario:
+    layout: Layout
+    roles: tuple[str, ...]
+    rates: Rates
+    outages: int  # kills, freezes, partitions and resets
+    requests: int
+    min_remote_prefill_tokens: int
+    worker_timeout_seconds: float
+
+
+def draw_scenario(rng: random.Random) -> Scenario:
+    def rate(*choices: float) -> float:
+        return rng.choice((0, 0, *choices))
+
+    kinds = rng.sample(list(Kind), rng.choice((1, 1, 2, 2, 3)))
+    groups = tuple(Group(k, 1, rng.randint(1, 9) if k is Kind.WINDOW else 0) for k in kinds)
+    return Scenario(
+        layout=Layout(groups, rng.choice((1, 2, 4, 4, 8)), "digests"),
+        roles=("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 1, 2)),
+        rates=Rates(
+            lost=rate(0.03, 0.2),
+            late=rate(0.02, 0.1),
+            repeated=rate(0.05, 0.3),
+            transfer=rate(0.03, 0.2),
+            drift=rate(0.01, 0.5),
+            late_writes=rng.random() < 0.5,
+        ),
+        outages=rng.choice((0, 1, 2, 4)),
+        requests=rng.randint(2, 10),
+        min_remote_prefill_tokens=rng.choice((0, 0, 6)),
+        worker_timeout_seconds=rng.choice((0.75, 2.0)),
+    )
+
+
+def draw_config(rng: random.Random, layout: Layout, address: str, boot: str) -> Config:
+    """One engine's settings. A third have pools that hold the longest request and no more."""
+    spare = rng.choice((0, 0.5, 3))
+    least = [blocks_to_run(layout, group, MAX_TOKENS) for group in layout.groups]
+    return Config(
+        boot=boot,
+        address=address,
+        cluster_key=CLUSTER_KEY,
+        endpoints={"tcp": address.encode()},
+        fingerprint=Fingerprint("digests", "int", layout.block_size, layout.digest()),
+        layout=layout,
+        pool_blocks=tuple(n + round(spare * (n + rng.randint(0, 2))) for n in least),
+        vocab_size=VOCAB_SIZE,
+        max_model_len=MAX_TOKENS,
+        max_num_seqs=rng.choice((1, 3, 16, 16)),
+        max_num_batched_tokens=rng.choice((3, 8, 16, 64)),
+        max_waiting=rng.choice((2, 64, 64)),
+        prefix_caching=rng.random() < 0.75,
+        lease_seconds=rng.choice((0.03, 0.3, 1.0)),
+        transfer_timeout_seconds=rng.choice((0.05, 0.4)),
+    )
