@@ -1,6 +1,8 @@
 import json
 import random
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from ekiden.server import limits
@@ -127,6 +129,17 @@ def test_an_oversized_body_is_refused(lone, chunked):
     parts = [b" " * 2**16] * (limits.MAX_BODY_BYTES // 2**16) + [b"{}"]
     error = refusal(lone, COMPLETE, iter(parts) if chunked else b"".join(parts), 413)
     assert "4 MiB" in error["message"]
+
+
+def test_oversized_headers_are_cut_off(lone):
+    with suppress(httpx.TransportError):  # the refusal may be lost as the connection is reset
+        assert lone.http.get("/health", headers={"Padding": "x" * 2**20}).status_code == 400
+    assert lone.http.get("/health").status_code == 200
+
+
+def test_an_offer_to_upgrade_to_http2_does_not_lose_the_body(lone):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert lone.http.post(COMPLETE, json=VALID[COMPLETE], headers=offer).status_code == 200
 
 
 def test_requests_that_multiply_into_too_much_are_refused(lone):

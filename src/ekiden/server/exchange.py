@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TypeVar
 
 import msgspec
 from fastapi import Response
@@ -17,7 +18,9 @@ from ekiden.server.orders import Fields, Order
 from ekiden.server.refusals import Refusal, refusal_for
 from ekiden.server.replies import Json, Reply
 
-# A larger body is tokenized on a thread, so that other requests' tokens keep flowing.
+T = TypeVar("T")
+
+# A larger body is parsed and tokenized on a thread, so that other requests' tokens keep flowing.
 _INLINE_BODY_BYTES = 8192
 
 _DONE = b"data: [DONE]\n\n"
@@ -70,13 +73,10 @@ class Exchange(Response):
 
     async def _answer(self, send: Send) -> None:
         frontend = self._frontend
-        fields = parse_body(self._request_body)
+        fields = await self._call(parse_body, self._request_body)
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
             check_model(fields.get("model", frontend.model), frontend)
-            if len(self._request_body) <= _INLINE_BODY_BYTES:
-                order = self._read_order(fields, frontend.intake())
-            else:
-                order = await asyncio.to_thread(self._read_order, fields, frontend.intake())
+            order = await self._call(self._read_order, fields, frontend.intake())
             with closing(transfer.start(order.jobs)) as generation:
                 reply = self._reply_type(frontend, order, generation)
                 if order.stream and not transfer.exporting:
@@ -87,6 +87,11 @@ class Exchange(Response):
             await self._write(send, _event(whole) + _DONE, last=True)
         else:
             await _send_whole(send, json_response(whole))
+
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        if len(self._request_body) <= _INLINE_BODY_BYTES:
+            return function(*arguments)
+        return await asyncio.to_thread(function, *arguments)
 
     async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
         ended = False

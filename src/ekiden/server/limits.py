@@ -1,5 +1,6 @@
 """The bounds on one request. docs/api.md states each of them."""
 
+MAX_HEADER_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 4 * 2**20
 MAX_BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64

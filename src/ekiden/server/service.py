@@ -10,6 +10,7 @@ import uvicorn
 
 from ekiden.server.app import make_app
 from ekiden.server.frontend import Frontend
+from ekiden.server.limits import MAX_HEADER_BYTES
 from ekiden.server.listener import BACKLOG
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
@@ -37,7 +38,10 @@ class Service:
         self._app = make_app(api_key)
         config = uvicorn.Config(
             self._app,
-            http="httptools",
+            # httptools bounds no header, and drops the body of a request that offers an upgrade
+            # to HTTP/2, as Java's client does.
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,

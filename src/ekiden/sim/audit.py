@@ -56,6 +56,11 @@ class Audit:
                 self._fail(f"let {writer} write {block}, which is in the prefix index")
             self._writers[block] = writer
 
+    def check_finished(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if block in self._writers or not self._core.ledger.is_held(*block):
+                self._fail(f"saves {block}, which is still arriving or already free")
+
     def end_writing(self, writer: str) -> None:
         self._writers = {block: w for block, w in self._writers.items() if w != writer}
 

@@ -1,22 +1,21 @@
 """One life of an engine: a real core, with virtual compute and a virtual connector."""
 
-from functools import partial
-
 from ekiden.core.context import Config
 from ekiden.core.core import Core
-from ekiden.protocol.events import Cancel, Event, Received, Send, Settled, StepDone, Stuck, Transfer
+from ekiden.protocol.events import Event, Received, Send, StepDone
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import Step
 from ekiden.sim.audit import Audit
+from ekiden.sim.connectors import Connectors, Shelves
 from ekiden.sim.model import DigestModel
-from ekiden.sim.network import LATE_SECONDS, End, Network
+from ekiden.sim.network import End, Network
 from ekiden.sim.world import BrokenPromiseError, Process
-
-SCRIBBLE = -13
 
 
 class Engine(Process):
-    def __init__(self, network: Network, config: Config, engines: dict[str, "Engine"]) -> None:
+    def __init__(
+        self, network: Network, config: Config, engines: dict[str, "Engine"], shelves: Shelves
+    ) -> None:
         super().__init__(network.world, config.address, network.rates.drift)
         self.core = Core(config)
         self.audit = Audit(self.core, config)
@@ -32,7 +31,7 @@ class Engine(Process):
         )
         self._network = network
         self._engines = engines
-        self._cancelled: set[int] = set()
+        self._connectors = Connectors(network, self, engines, shelves)
 
     def kill(self) -> None:
         self.alive = False
@@ -44,6 +43,7 @@ class Engine(Process):
         status, counts = self.core.status(), self.world.counts
         counts["preemption"] += status.preemptions
         counts.update({f"hand-off {outcome}": n for outcome, n in status.handoffs.items()})
+        counts.update({f"token from {s}": n for s, n in status.prompt_tokens.loaded.items()})
         counts.update({f"lease {cause}": n for cause, n in status.leases_ended.items()})
 
     def tell(self, event: Event | None = None) -> None:
@@ -59,10 +59,8 @@ class Engine(Process):
                     self._send(command)
                 case Step():
                     self._start_step(command)
-                case Transfer():
-                    self._start_transfer(command)
-                case Cancel(op):
-                    self._cancelled.add(op)
+                case _:
+                    self._connectors.obey(command)
         self.audit.check_blocks()
         self.wake_at(self.core.next_deadline(), self.tell)
 
@@ -86,44 +84,3 @@ class Engine(Process):
             self.tell(StepDone(self.model.run(step)))
 
         self.later(self.world.random.uniform(0.002, 0.03), finish)
-
-    def _start_transfer(self, transfer: Transfer) -> None:
-        self.world.note(self.name, transfer)
-        pieces = [
-            (span.group, remote, local)
-            for span in transfer.spans
-            for remote, local in zip(span.remote, span.local, strict=True)
-        ]
-        self.audit.begin_writing(f"transfer {transfer.op}", [(g, local) for g, _, local in pieces])
-        self.world.random.shuffle(pieces)
-        self.later(self._network.latency(), partial(self._copy, transfer, pieces))
-
-    def _copy(
-        self, transfer: Transfer, pieces: list[tuple[int, int, int]], ok: bool = True
-    ) -> None:
-        """Copy one piece from whatever lives at the peer's address now."""
-        world, rates = self.world, self._network.rates
-        peer, cancelled = self._engines[transfer.endpoint.decode()], transfer.op in self._cancelled
-        if not pieces or not peer.alive or (cancelled and not rates.late_writes):
-            self.audit.end_writing(f"transfer {transfer.op}")
-            self.tell(Settled(transfer.op, ok and not pieces))
-        elif peer.frozen or self._network.wait(self.name, peer.name):
-            self.later(0.05, partial(self._copy, transfer, pieces, ok))
-        elif ok and world.strikes("failed transfer", rates.transfer):
-            group, _, local = pieces[-1]
-            self.model.pools[group][local][0] = SCRIBBLE
-            if rates.late_writes:
-                self.later(
-                    world.random.random() * LATE_SECONDS,
-                    partial(self._copy, transfer, pieces, False),
-                )
-                self.tell(Stuck(transfer.op))
-            else:
-                self._copy(transfer, [], False)
-        else:
-            group, remote, local = pieces.pop()
-            if cancelled:
-                world.fault("late write")
-            source = peer.model.pools[group]
-            self.model.pools[group][local] = source[remote % len(source)].copy()
-            self.later(self._network.latency() / 2, partial(self._copy, transfer, pieces, ok))

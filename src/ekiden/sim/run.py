@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+from ekiden.sim.connectors import Shelves
 from ekiden.sim.engine import Engine
 from ekiden.sim.front import Front
 from ekiden.sim.network import Network
@@ -42,6 +43,7 @@ class _Run:
         world.note("scenario", scenario)
         self._network = Network(world, scenario.rates)
         self._engines: dict[str, Engine] = {}
+        self._shelves: Shelves = {name: {} for name in scenario.stores}
         self._boots = 0
         for number, role in enumerate(scenario.roles):
             self._boot(f"{role}-{number}")
@@ -75,9 +77,9 @@ class _Run:
 
     def _boot(self, name: str) -> None:
         self._boots += 1
-        config = draw_config(self._world.random, self._scenario.layout, name, f"boot-{self._boots}")
+        config = draw_config(self._world.random, self._scenario, name, f"boot-{self._boots}")
         self._world.note(name, config)
-        self._engines[name] = Engine(self._network, config, self._engines)
+        self._engines[name] = Engine(self._network, config, self._engines, self._shelves)
 
     def _outage(self) -> None:
         world, rng = self._world, self._world.random

@@ -30,6 +30,7 @@ class Rates:
 class Scenario:
     layout: Layout
     roles: tuple[str, ...]
+    stores: tuple[str, ...]  # shared by all of the engines
     rates: Rates
     outages: int  # kills, freezes, partitions and resets
     requests: int
@@ -46,6 +47,7 @@ def draw_scenario(rng: random.Random) -> Scenario:
     return Scenario(
         layout=Layout(groups, rng.choice((1, 2, 4, 4, 8)), "digests"),
         roles=("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 1, 2)),
+        stores=rng.choice(((), (), ("memory",), ("memory", "file"))),
         rates=Rates(
             lost=rate(0.03, 0.2),
             late=rate(0.02, 0.1),
@@ -61,8 +63,9 @@ def draw_scenario(rng: random.Random) -> Scenario:
     )
 
 
-def draw_config(rng: random.Random, layout: Layout, address: str, boot: str) -> Config:
+def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> Config:
     """One engine's settings. A third have pools that hold the longest request and no more."""
+    layout, caching = scenario.layout, rng.random() < 0.75
     spare = rng.choice((0, 0.5, 3))
     least = [blocks_to_run(layout, group, MAX_TOKENS) for group in layout.groups]
     return Config(
@@ -70,6 +73,7 @@ def draw_config(rng: random.Random, layout: Layout, address: str, boot: str) -> 
         address=address,
         cluster_key=CLUSTER_KEY,
         endpoints={"tcp": address.encode()},
+        stores=scenario.stores if caching else (),
         fingerprint=Fingerprint("digests", "int", layout.block_size, layout.digest()),
         layout=layout,
         pool_blocks=tuple(n + round(spare * (n + rng.randint(0, 2))) for n in least),
@@ -78,7 +82,7 @@ def draw_config(rng: random.Random, layout: Layout, address: str, boot: str) -> 
         max_num_seqs=rng.choice((1, 3, 16, 16)),
         max_num_batched_tokens=rng.choice((3, 8, 16, 64)),
         max_waiting=rng.choice((2, 64, 64)),
-        prefix_caching=rng.random() < 0.75,
+        prefix_caching=caching,
         lease_seconds=rng.choice((0.03, 0.3, 1.0)),
         transfer_timeout_seconds=rng.choice((0.05, 0.4)),
     )
