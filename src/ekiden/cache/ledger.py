@@ -89,12 +89,14 @@ class Ledger:
             self.hold(heir, group, (block,))
         self.drop_all(holder)
 
-    def publish(self, group: int, block: int, key: Key) -> None:
-        """Index a held block whose content is finished and valid. It is never written again."""
+    def publish(self, group: int, block: int, key: Key) -> bool:
+        """Index a held block that is valid and never written again, unless the key is known."""
         pool = self._pools[group]
-        if key not in pool.block_of and block not in pool.key_of:
-            pool.block_of[key] = block
-            pool.key_of[block] = key
+        if key in pool.block_of or block in pool.key_of:
+            return False
+        pool.block_of[key] = block
+        pool.key_of[block] = key
+        return True
 
     def find(self, group: int, key: Key) -> int | None:
         return self._pools[group].block_of.get(key)
@@ -117,7 +119,8 @@ class Ledger:
         """Each holder's (group, block) pairs, for audits."""
         return self._held
 
-    def is_spare(self, group: int, block: int) -> bool:
-        """Whether a block's content is of no use to anyone, for audits."""
-        pool = self._pools[group]
-        return block not in pool.holds and block not in pool.key_of
+    def is_held(self, group: int, block: int) -> bool:
+        return block in self._pools[group].holds
+
+    def is_indexed(self, group: int, block: int) -> bool:
+        return block in self._pools[group].key_of

@@ -2,11 +2,13 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ekiden.cache.layout import Kind, Layout
 from ekiden.cache.ledger import Key, Ledger
 from ekiden.protocol.tickets import Fingerprint
+
+Has = Callable[[int, int], bool]  # whether some cache has a group's block of this index
 
 
 class KeyChain:
@@ -27,32 +29,41 @@ class KeyChain:
         return self._keys[index]
 
 
-def cached_run(layout: Layout, ledger: Ledger, keys: KeyChain, limit: int) -> int:
-    """How many blocks from the start, at most `limit`, every full-attention group has."""
+def in_ledger(ledger: Ledger, keys: KeyChain) -> Has:
+    return lambda group, index: ledger.find(group, keys[index]) is not None
+
+
+def full_run(layout: Layout, has: Has, start: int, limit: int) -> int:
+    """The first block from `start` that a full-attention group lacks, or else `limit`."""
     for number, group in enumerate(layout.groups):
         if group.kind is Kind.FULL:
-            missing = (i for i in range(limit) if ledger.find(number, keys[i]) is None)
-            limit = next(missing, limit)
+            limit = next((i for i in range(start, limit) if not has(number, i)), limit)
     return limit
 
 
-def resume_position(layout: Layout, ledger: Ledger, keys: KeyChain, limit: int) -> int:
+def tail(layout: Layout, count: int) -> list[tuple[int, range]]:
+    """The window blocks and snapshots, by group, that resuming after `count` blocks needs."""
+    return [
+        (number, layout.needed(group, count * layout.block_size))
+        if group.kind is Kind.WINDOW
+        else (number, range(max(count - 1, 0), count))
+        for number, group in enumerate(layout.groups)
+        if group.kind is not Kind.FULL
+    ]
+
+
+def last_tail(layout: Layout, has: Has, count: int) -> int:
+    """The greatest number of blocks, at most `count`, whose tail is all there."""
+    while True:
+        needed = ((n, i) for n, indices in tail(layout, count) for i in reversed(indices))
+        missing = next((index for number, index in needed if not has(number, index)), None)
+        if missing is None:
+            return count
+        count = missing
+
+
+def resume_position(layout: Layout, has: Has, limit: int) -> int:
     """Return the greatest position, at most `limit`, from which every group can continue."""
     # Not the minimum of each group's best: state exists only where a snapshot was taken.
-    count = cached_run(layout, ledger, keys, limit // layout.block_size)
-    while count and (missing := _last_missing(layout, ledger, keys, count)) is not None:
-        count = missing
-    return count * layout.block_size
-
-
-def _last_missing(layout: Layout, ledger: Ledger, keys: KeyChain, count: int) -> int | None:
-    """The index of a window block or snapshot that resuming after `count` blocks would lack."""
-    for number, group in enumerate(layout.groups):
-        if group.kind is Kind.STATE:
-            if ledger.find(number, keys[count - 1]) is None:
-                return count - 1
-        elif group.kind is Kind.WINDOW:
-            for index in reversed(layout.needed(group, count * layout.block_size)):
-                if ledger.find(number, keys[index]) is None:
-                    return index
-    return None
+    count = full_run(layout, has, 0, limit // layout.block_size)
+    return last_tail(layout, has, count) * layout.block_size

@@ -7,6 +7,7 @@ from ekiden.cache.layout import Group, Kind, Layout
 from ekiden.cache.ledger import Holder, Ledger
 from ekiden.cache.pools import blocks_to_run
 from ekiden.cache.prefix import KeyChain
+from ekiden.protocol.events import Entry
 from ekiden.protocol.steps import Copy, Table
 
 
@@ -53,17 +54,15 @@ class Tables:
                 )
         return self._take(wishes, step)
 
-    def reserve(self, keys: KeyChain, cached: int, position: int) -> bool:
-        """Take `cached` full-attention blocks, and room to load up to `position` and run there."""
+    def reserve(self, keys: KeyChain, cached: int, position: int, end: int) -> bool:
+        """Take `cached` full-attention blocks, and room to load up to `position` and go on."""
         wishes = []
         for number, group in enumerate(self._layout.groups):
             if group.kind is Kind.STATE:
                 wishes.append(_Wish(0, (), 1))
                 continue
             shared = self._find(number, keys, range(cached)) if group.kind is Kind.FULL else ()
-            wishes.append(
-                self._wish(group, self._layout.needed(group, position), shared, position + 1)
-            )
+            wishes.append(self._wish(group, self._layout.needed(group, position), shared, end))
         return self._take(wishes, self.holder) is not None
 
     def fork(self, parent: "Tables", position: int, step: Holder) -> list[Copy] | None:
@@ -99,14 +98,24 @@ class Tables:
                 del self._blocks[number][:behind]
                 self._first[number] += behind
 
-    def publish(self, keys: KeyChain, start: int, end: int, kind: Kind | None = None) -> None:
-        """Index the attention blocks that positions [start, end) completed."""
+    def publish(
+        self, keys: KeyChain, start: int, end: int, kind: Kind | None = None
+    ) -> list[Entry]:
+        """Index the attention blocks that positions [start, end) completed. Returns the new."""
         size = self._layout.block_size
-        for number, group in self._attention:
-            if kind in (None, group.kind):
-                first = self._first[number]
-                for index in range(max(start // size, first), end // size):
-                    self._ledger.publish(number, self._blocks[number][index - first], keys[index])
+        entries = [
+            self.entry(keys, number, index)
+            for number, group in self._attention
+            if kind in (None, group.kind)
+            for index in range(max(start // size, self._first[number]), end // size)
+        ]
+        return [e for e in entries if self._ledger.publish(e.group, e.block, e.key)]
+
+    def entry(self, keys: KeyChain, number: int, index: int) -> Entry:
+        """Our block for a group's key of this index. For state, that is the live one."""
+        live = self._layout.groups[number].kind is Kind.STATE
+        block = self._blocks[number][0 if live else index - self._first[number]]
+        return Entry(number, keys[index], block)
 
     def covering(self, position: int, complete: bool) -> tuple[tuple[int, ...], ...]:
         """The blocks needed to go on from `position`; unless `complete`, full attention's only."""

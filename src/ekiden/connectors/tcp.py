@@ -26,7 +26,7 @@ _PAIR = struct.Struct("<II")
 class TcpConnector:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._pools = [(pool.data.cast("B"), *pool.shape) for pool in setup.pools]
+        self._pools = [(pool.data.cast("B"), len(pool), pool.strides[0]) for pool in setup.pools]
         self._lock = threading.Lock()
         self._reading: dict[int, socket.socket | None] = {}  # a cancel removes the entry
         self._idle: list[tuple[bytes, socket.socket]] = []

@@ -1,4 +1,4 @@
-"""What an engine refuses. Front ends check more kindly, but no request may reach a kernel unsafe."""
+"""What an engine refuses. Front ends explain more, but nothing unsafe may reach a kernel."""
 
 import math
 

@@ -17,6 +17,7 @@ class Config:
     address: str  # where peers reach this engine
     cluster_key: bytes = field(repr=False)
     endpoints: dict[str, bytes]  # by connector, the preferred one first
+    stores: tuple[str, ...] = ()  # nearest first; a name is its scheme, and "#2" if that repeats
     fingerprint: Fingerprint
     layout: Layout
     pool_blocks: tuple[int, ...]

@@ -9,8 +9,18 @@ from ekiden.core.loads import Loads
 from ekiden.core.scheduler import Batch, Scheduler
 from ekiden.core.sequence import Lines, Sequence
 from ekiden.core.snapshots import Snapshots
+from ekiden.core.stores import Stores
 from ekiden.protocol import messages
-from ekiden.protocol.events import Command, Disconnected, Event, Received, Settled, StepDone, Stuck
+from ekiden.protocol.events import (
+    Command,
+    Disconnected,
+    Event,
+    Found,
+    Received,
+    Settled,
+    StepDone,
+    Stuck,
+)
 from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output
 from ekiden.protocol.status import (
     BlockCounts,
@@ -33,8 +43,9 @@ class Core:
         self.ledger = context.ledger
         self._lines = Lines()
         self._leases = Leases(context)
-        self._loads = Loads(context, self._lines)
-        self._snapshots = Snapshots(context)
+        self._stores = Stores(context, self._lines)
+        self._loads = Loads(context, self._lines, self._stores)
+        self._snapshots = Snapshots(context, self._stores)
         self._scheduler = Scheduler(context, self._lines, self._loads, self._snapshots)
         self._requests: dict[tuple[str, str], dict[int, Sequence]] = {}  # open choices
         self._batch: Batch | None = None  # the step that is being computed
@@ -47,7 +58,10 @@ class Core:
             case Received(link, message):
                 self._receive(link, message)
             case Settled(op, ok):
+                self._stores.saved(op)
                 self._loads.settled(op, ok)
+            case Found(op, present):
+                self._stores.found(op, present)
             case Stuck(op):
                 self._loads.stuck(op)
             case Disconnected(link):
@@ -62,7 +76,8 @@ class Core:
         if self._batch is not None:
             self._scheduler.admit(None)
         while self._batch is None and (self._lines.running or self._lines.waiting):
-            batch = self._scheduler.choose()
+            # A save holds its blocks only for a memory copy: sitting out costs less than preemption.
+            batch = self._scheduler.choose(may_preempt=not self._stores.saving)
             if batch.slices:
                 self._batch = batch
                 context.commands.append(batch.step())
@@ -91,7 +106,7 @@ class Core:
             strict=True,
         )
         return EngineStatus(
-            requests=RequestCounts(self._lines.active, len(self._lines.waiting)),
+            requests=RequestCounts(self._lines.active, self._lines.queued),
             blocks=BlockCounts(*map(sum, columns)),
             pools=pools,
             leases=len(self._leases),
@@ -135,7 +150,7 @@ class Core:
         failure = None
         if problem := objection(request, context.config.vocab_size, self.cache_tokens):
             failure = Failed(request.id, "invalid", problem)
-        elif len(self._lines.waiting) >= context.config.max_waiting:
+        elif self._lines.queued >= context.config.max_waiting:
             failure = Failed(request.id, "overloaded", "The worker's queue is full.")
         if failure:
             self._loads.offer(None, request.ticket)
@@ -150,6 +165,7 @@ class Core:
             first.scores = []
         self._loads.expect(first, submit.remote_from)
         self._lines.enqueue(first)
+        self._stores.look_up(first)
 
     def _apply(self, results: tuple[SliceResult, ...]) -> None:
         assert self._batch is not None
@@ -167,7 +183,7 @@ class Core:
         context.totals.computed += max(min(end, len(request.prompt)) - piece.start, 0)
         sequence.counted = max(sequence.counted, end)
         if context.config.prefix_caching:
-            sequence.tables.publish(sequence.keys, piece.start, end)
+            self._stores.save(sequence.tables.publish(sequence.keys, piece.start, end))
         sequence.tables.trim(end)
         if sequence.scores is not None:
             sequence.scores += result.scores
@@ -241,6 +257,9 @@ class Core:
         if not (choices and isinstance(last, Failed)):  # a failure speaks for the whole request
             self._context.send(sequence.link, last)
         self._loads.forget(sequence, "aborted")
+        self._stores.stop_asking(sequence)
+        if sequence.latest_snapshot is not None:
+            self._snapshots.save(sequence.latest_snapshot)
         if orphans := [other for other in sequence.siblings if other.phase is Phase.QUEUED]:
             orphans[0].siblings = orphans[1:]
             self._lines.enqueue(orphans[0], first=True)

@@ -1,5 +1,6 @@
 """The grantor's side of a hand-off: leases on blocks, and the tickets that name them."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,7 @@ class _Lease:
 class Leases:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._serials = itertools.count()
         self._live: dict[int, _Lease] = {}  # oldest first
         self._by_request: dict[tuple[str, str], list[int]] = {}
         self._pinned: list[Counter[int]] = [Counter() for _ in context.config.layout.groups]
@@ -40,7 +42,7 @@ class Leases:
         blocks = sequence.tables.covering(tokens, complete)
         if not any(blocks) or not self._may_pin(sequence, blocks):
             return None
-        serial, request = context.serial(), sequence.request
+        serial, request = next(self._serials), sequence.request
         latest_expiry = context.timers.now + MAX_AGE_TERMS * config.lease_seconds
         self._live[serial] = _Lease(sequence.link, request.id, blocks, latest_expiry)
         self._by_request.setdefault((sequence.link, request.id), []).append(serial)

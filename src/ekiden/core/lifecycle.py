@@ -5,7 +5,8 @@ from enum import Enum, auto
 
 class Phase(Enum):
     QUEUED = auto()  # holds nothing
-    LOOKUP = auto()  # holds room for its prompt, and waits to hear where that will come from
+    LOOKUP = auto()  # holds nothing, and waits to hear what the stores have
+    RESERVED = auto()  # holds room for its prompt, and waits for a ticket
     LOADING = auto()
     RUNNING = auto()
     PAUSED = auto()  # gave its memory back, and waits at the head of the queue
@@ -13,25 +14,30 @@ class Phase(Enum):
 
 
 class Cause(Enum):
+    ASK_STORES = auto()
+    ANSWERED = auto()
     ADMIT = auto()
     RESERVE = auto()
     START_LOAD = auto()
-    PART_LOADED = auto()
+    END_LOAD = auto()
     ALL_LOADED = auto()
-    GIVE_BACK = auto()  # a preemption, or a hand-off that fell through
+    GIVE_BACK = auto()  # a preemption, or a load that fell through
     CLOSE = auto()
 
 
 TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
+    (Phase.QUEUED, Cause.ASK_STORES): Phase.LOOKUP,
+    (Phase.LOOKUP, Cause.ANSWERED): Phase.QUEUED,
     (Phase.QUEUED, Cause.ADMIT): Phase.RUNNING,
-    (Phase.QUEUED, Cause.RESERVE): Phase.LOOKUP,
-    (Phase.LOOKUP, Cause.START_LOAD): Phase.LOADING,
-    (Phase.LOOKUP, Cause.GIVE_BACK): Phase.PAUSED,
-    (Phase.LOADING, Cause.PART_LOADED): Phase.LOOKUP,
-    (Phase.LOADING, Cause.ALL_LOADED): Phase.RUNNING,
+    (Phase.QUEUED, Cause.RESERVE): Phase.RESERVED,
+    (Phase.RESERVED, Cause.START_LOAD): Phase.LOADING,
+    (Phase.RESERVED, Cause.GIVE_BACK): Phase.PAUSED,
+    (Phase.LOADING, Cause.END_LOAD): Phase.RESERVED,
+    (Phase.RESERVED, Cause.ALL_LOADED): Phase.RUNNING,
     (Phase.LOADING, Cause.GIVE_BACK): Phase.PAUSED,
     (Phase.RUNNING, Cause.GIVE_BACK): Phase.PAUSED,
     (Phase.PAUSED, Cause.ADMIT): Phase.RUNNING,
+    (Phase.PAUSED, Cause.RESERVE): Phase.RESERVED,
     **{(phase, Cause.CLOSE): Phase.CLOSED for phase in Phase if phase is not Phase.CLOSED},
 }
 """A pair that is not listed is a late or repeated event, and does nothing."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ekiden.cache.ledger import Holder
-from ekiden.cache.prefix import resume_position
+from ekiden.cache.prefix import in_ledger, resume_position
 from ekiden.core.context import Context
 from ekiden.core.lifecycle import Cause, Phase
 from ekiden.core.loads import Loads
@@ -36,10 +36,10 @@ class Scheduler:
         self._loads = loads
         self._snapshots = snapshots
 
-    def choose(self) -> Batch:
+    def choose(self, may_preempt: bool) -> Batch:
         """Call only between steps. Those that hold memory go before those that wait for it."""
         batch = Batch(("step", self._context.serial()), self._config.max_num_batched_tokens)
-        self._make_room()
+        self._make_room(may_preempt)
         # Streams before prompts, so that a long prompt cannot take a stream's turn.
         for sequence in sorted(self._lines.running, key=lambda s: s.end - s.computed > 1):
             self._add(batch, sequence)
@@ -56,8 +56,8 @@ class Scheduler:
         while lines.waiting and lines.active < self._config.max_num_seqs:
             sequence = next(iter(lines.waiting))
             position = self._cached_position(sequence)
-            if self._loads.worthwhile(sequence, position):
-                found = self._loads.reserve(sequence)
+            if plan := self._loads.plan(sequence, position):
+                found = self._loads.reserve(sequence, plan)
             elif batch is not None and batch.budget:
                 found = self._resume(batch, sequence, position)
             else:
@@ -66,17 +66,20 @@ class Scheduler:
                 return
             if sequence.cached is None:
                 sequence.cached = position
+                self._snapshots.mark(sequence)
             found = min(found, len(sequence.request.prompt))
             self._context.totals.cached += max(found - sequence.counted, 0)
             sequence.counted = max(found, sequence.counted)
             if batch is not None and sequence.phase is Phase.RUNNING:
                 self._add(batch, sequence)
 
-    def _make_room(self) -> None:
+    def _make_room(self, may_preempt: bool) -> None:
         """Give each running sequence room for one more token, at the cost of the youngest."""
         for sequence in list(self._lines.running):
             wanted = sequence.computed + 1
             while sequence.phase is Phase.RUNNING and sequence.tables.grow(wanted) < wanted:
+                if not may_preempt:
+                    break
                 self._lines.move(next(reversed(self._lines.running)), Cause.GIVE_BACK)
                 self._context.totals.preemptions += 1
 
@@ -85,7 +88,8 @@ class Scheduler:
             return 0
         # The last token always runs, and so does any whose successor has no score yet.
         limit = len(sequence.tokens) - 1 if sequence.scores is None else len(sequence.scores)
-        return resume_position(self._config.layout, self._context.ledger, sequence.keys, limit)
+        has = in_ledger(self._context.ledger, sequence.keys)
+        return resume_position(self._config.layout, has, limit)
 
     def _resume(self, batch: Batch, sequence: Sequence, position: int) -> int | None:
         copies = sequence.tables.resume(sequence.keys, position, sequence.end, batch.holder)
@@ -93,8 +97,6 @@ class Scheduler:
             return None
         batch.before += copies
         sequence.computed = position
-        if sequence.phase is Phase.QUEUED or not sequence.snapshot_at:
-            self._snapshots.mark(sequence)
         self._loads.forget(sequence, "unneeded")
         self._lines.move(sequence, Cause.ADMIT)
         return position
@@ -111,6 +113,8 @@ class Scheduler:
         )
         end = min([sequence.end, start + batch.budget, *(at for at in stops if at > start)])
         end = sequence.tables.grow(end)
+        if end == start:
+            return
         batch.budget -= end - start
         batch.slices[sequence] = _slice(sequence, start, end)
         if sequence.siblings and start == sequence.target:

@@ -29,6 +29,7 @@ class Sequence:
         self.cached: int | None = None  # what the first admission found
         self.siblings: list[Sequence] = []  # other choices, which fork from this one at `target`
         self.scores: list[Logprob] | None = None  # of the prompt, until they are sent
+        self.offers: dict[str, set[tuple[int, int]]] = {}  # each store's (group, index) pairs
         self.snapshot_at: tuple[int, ...] = ()
         self.latest_snapshot: Key | None = None  # of the answer
 
@@ -46,6 +47,7 @@ class Lines:
     """Every change of phase goes through `move`, which keeps the lines in step with it."""
 
     def __init__(self) -> None:
+        self.asking: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.reserved: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -53,6 +55,10 @@ class Lines:
     @property
     def active(self) -> int:
         return len(self.reserved) + len(self.running)
+
+    @property
+    def queued(self) -> int:
+        return len(self.asking) + len(self.waiting)
 
     def enqueue(self, sequence: Sequence, first: bool = False) -> None:
         self.waiting[sequence] = None
@@ -63,12 +69,16 @@ class Lines:
         if phase is None:
             return False
         sequence.phase = phase
-        for line in (self.waiting, self.reserved, self.running):
+        for line in (self.asking, self.waiting, self.reserved, self.running):
             line.pop(sequence, None)
         if phase is Phase.RUNNING:
             self.running[sequence] = None
-        elif phase in (Phase.LOOKUP, Phase.LOADING):
+        elif phase in (Phase.RESERVED, Phase.LOADING):
             self.reserved[sequence] = None
+        elif phase is Phase.LOOKUP:
+            self.asking[sequence] = None
+        elif phase is Phase.QUEUED:
+            self.enqueue(sequence)
         elif phase is Phase.PAUSED:
             sequence.tables.clear()
             sequence.computed = 0

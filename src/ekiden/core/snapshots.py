@@ -10,14 +10,17 @@ from ekiden.cache.layout import Kind
 from ekiden.cache.ledger import Holder, Key
 from ekiden.core.context import Context
 from ekiden.core.sequence import Sequence
+from ekiden.core.stores import Stores
+from ekiden.protocol.events import Entry
 from ekiden.protocol.steps import Copy
 
 MAX_REMEMBERED_BLOCKS = 2**16
 
 
 class Snapshots:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, stores: Stores) -> None:
         config = context.config
+        self._stores = stores
         self._ledger = context.ledger
         self._size = config.layout.block_size
         self._groups = [
@@ -65,3 +68,9 @@ class Snapshots:
                 for group in self._groups:
                     self._ledger.forget(group, sequence.latest_snapshot)
             sequence.latest_snapshot = key
+        else:
+            self.save(key)
+
+    def save(self, key: Key) -> None:
+        found = ((group, self._ledger.find(group, key)) for group in self._groups)
+        self._stores.save([Entry(group, key, block) for group, block in found if block is not None])

@@ -1,7 +1,7 @@
 """Transfers in flight. Each holds its destination until the connector says it has settled."""
 
 from ekiden.core.context import Context
-from ekiden.protocol.events import Cancel, Transfer
+from ekiden.protocol.events import Cancel, Fetch, Transfer
 
 MAX_QUARANTINE_SHARE = 0.25
 
@@ -9,8 +9,8 @@ MAX_QUARANTINE_SHARE = 0.25
 class Transfers:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._wanted: dict[int, Transfer] = {}
-        self._abandoned: dict[int, Transfer] = {}
+        self._wanted: dict[int, Transfer | Fetch] = {}
+        self._abandoned: dict[int, Transfer | Fetch] = {}
         self.quarantined = [0] * len(context.config.layout.groups)  # blocks, by group
 
     @property
@@ -19,26 +19,37 @@ class Transfers:
         pools = zip(self.quarantined, totals, strict=True)
         return any(count > MAX_QUARANTINE_SHARE * total for count, total in pools)
 
-    def start(self, transfer: Transfer) -> None:
+    def start(self, transfer: Transfer | Fetch) -> None:
         self._wanted[transfer.op] = transfer
-        for span in transfer.spans:
-            self._context.ledger.hold(("transfer", transfer.op), span.group, span.local)
+        for group, block in destinations(transfer):
+            self._context.ledger.hold(("transfer", transfer.op), group, (block,))
         self._context.commands.append(transfer)
 
     def abandon(self, op: int) -> None:
         """A cancel is not a fence: bytes may still land, so the blocks stay out of the pool."""
         if transfer := self._wanted.pop(op, None):
             self._abandoned[op] = transfer
-            for span in transfer.spans:
-                self.quarantined[span.group] += len(span.local)
+            for group, _ in destinations(transfer):
+                self.quarantined[group] += 1
             self._context.ledger.hand_over(("transfer", op), ("quarantine", op))
-            self._context.commands.append(Cancel(op, transfer.connector))
+            self._context.commands.append(Cancel(op, source(transfer)))
 
-    def settle(self, op: int) -> Transfer | None:
-        """End a transfer's hold, and return it if it is still wanted."""
+    def settle(self, op: int) -> bool:
+        """End a transfer's hold, and say whether it is still wanted."""
         if transfer := self._abandoned.pop(op, None):
-            for span in transfer.spans:
-                self.quarantined[span.group] -= len(span.local)
+            for group, _ in destinations(transfer):
+                self.quarantined[group] -= 1
             self._context.ledger.drop_all(("quarantine", op))
         self._context.ledger.drop_all(("transfer", op))
-        return self._wanted.pop(op, None)
+        return self._wanted.pop(op, None) is not None
+
+
+def source(transfer: Transfer | Fetch) -> str:
+    return transfer.store if isinstance(transfer, Fetch) else transfer.connector
+
+
+def destinations(transfer: Transfer | Fetch) -> list[tuple[int, int]]:
+    """The (group, block) pairs that it writes."""
+    if isinstance(transfer, Fetch):
+        return [(entry.group, entry.block) for entry in transfer.entries]
+    return [(span.group, block) for span in transfer.spans for block in span.local]

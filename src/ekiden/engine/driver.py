@@ -21,7 +21,7 @@ from ekiden.protocol.events import (
     Transfer,
     Warn,
 )
-from ekiden.protocol.messages import Draining, Message
+from ekiden.protocol.messages import Describe, Draining, Message, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import SliceResult, Step
 from ekiden.wire.handshake import MAX_STRANGERS
@@ -40,6 +40,7 @@ class Driver:
         run_step: Callable[[Step], tuple[SliceResult, ...]],
         connectors: Mapping[str, Connector],
         info: EngineInfo,
+        describe: Callable[[], ModelFiles],
         cluster_key: bytes,
     ) -> None:
         self._loop = asyncio.get_running_loop()
@@ -47,6 +48,7 @@ class Driver:
         self._core = core
         self._connectors = connectors
         self._greeting: list[Message] = [info]
+        self._describe = describe
         self._key = cluster_key
         self._links: dict[str, Link] = {}
         self._strangers: dict[str, Link] = {}
@@ -99,6 +101,8 @@ class Driver:
             self.finished.set_exception(error)
 
     def _receive(self, name: str, messages: list[Message]) -> None:
+        if Describe() in messages:
+            self._links[name].send([self._describe()])
         self._turn(*(Received(name, message) for message in messages))
 
     def _turn(self, *events: Event) -> None:

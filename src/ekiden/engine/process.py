@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -20,6 +21,7 @@ from ekiden.engine.driver import Driver
 from ekiden.engine.launch import Launch, Launched
 from ekiden.engine.runner import Runner
 from ekiden.options import Options
+from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.wire import addresses
 
@@ -73,12 +75,20 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         max_model_len=config.max_model_len,
         cache_tokens=core.cache_tokens,
     )
-    driver: Driver = Driver(core, runner.run, connectors, info, launch.cluster_key)
+    driver: Driver = Driver(
+        core, runner.run, connectors, info, partial(_describe, launch), launch.cluster_key
+    )
     await loop.create_server(driver.accept, sock=listener)
     loop.add_signal_handler(signal.SIGTERM, driver.drain, options.drain_seconds)
     gc.freeze()  # or a full collection would walk all of Numba's objects between two tokens
     answer(Launched(port=port))
     await driver.finished
+
+
+def _describe(launch: Launch) -> ModelFiles:
+    paths = (Path(launch.folder, name) for name in TEXT_FILES)
+    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    return ModelFiles(launch.options.served_model_name or launch.options.model, files)
 
 
 def _advertised_host(options: Options) -> str:

@@ -32,6 +32,11 @@ class Stuck(Struct, frozen=True):
     op: int
 
 
+class Found(Struct, frozen=True):
+    op: int
+    present: tuple[bool, ...]  # for each key of the look-up
+
+
 class Send(Struct, frozen=True):
     """`link` names a link that we accepted, or is an address to connect to."""
 
@@ -54,14 +59,48 @@ class Transfer(Struct, frozen=True):
     spans: tuple[Span, ...]
 
 
-class Cancel(Struct, frozen=True):
+class Entry(Struct, frozen=True):
+    """One block of a group's pool. Its key covers the tokens, weights, layout and cache salt."""
+
+    group: int
+    key: bytes
+    block: int
+
+
+class Lookup(Struct, frozen=True):
+    """Ask a store which (group, key) pairs it has. Its answer is advice, and pins nothing."""
+
     op: int
-    connector: str
+    store: str
+    keys: tuple[tuple[int, bytes], ...]
+
+
+class Fetch(Struct, frozen=True):
+    """Fill blocks from a store. It settles as ok only if every one was there and intact."""
+
+    op: int
+    store: str
+    entries: tuple[Entry, ...]
+
+
+class Save(Struct, frozen=True):
+    """Offer blocks to stores. It settles once they are copied out, without waiting for a store."""
+
+    op: int
+    stores: tuple[str, ...]
+    entries: tuple[Entry, ...]
+
+
+class Cancel(Struct, frozen=True):
+    """Give up a transfer, fetch or look-up. `source` is its connector or store."""
+
+    op: int
+    source: str
 
 
 class Warn(Struct, frozen=True):
     text: str
 
 
-Event = Received | Disconnected | StepDone | Settled | Stuck
-Command = Send | Step | Transfer | Cancel | Warn
+Event = Received | Disconnected | StepDone | Settled | Stuck | Found
+Command = Send | Step | Transfer | Lookup | Fetch | Save | Cancel | Warn

@@ -8,6 +8,17 @@ from ekiden.protocol.tickets import LeaseId, Ticket
 
 WIRE_VERSION = 1
 
+# All of a checkpoint that a front end needs.
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
 # From a front end to an engine. These arrive in order, or the link breaks.
 
 
@@ -32,6 +43,10 @@ class Abort(Struct, frozen=True, tag=True):
     choice: int | None = None
 
 
+class Describe(Struct, frozen=True, tag=True):
+    """Ask for `ModelFiles`, as a router may be on a host that does not have the model."""
+
+
 class Ping(Struct, frozen=True, tag=True):
     serial: int = 0
 
@@ -48,6 +63,11 @@ class Reserved(Struct, frozen=True, tag=True):
 class Pong(Struct, frozen=True, tag=True):
     serial: int
     status: EngineStatus
+
+
+class ModelFiles(Struct, frozen=True, tag=True):
+    name: str  # under which the worker serves the model
+    files: dict[str, bytes]  # those of TEXT_FILES that the checkpoint has
 
 
 class Draining(Struct, frozen=True, tag=True):
@@ -101,7 +121,7 @@ class Denied(Struct, frozen=True, tag=True):
     op: OpId
 
 
-ToEngine = Submit | Offer | Abort | Ping
-FromEngine = EngineInfo | Output | Exported | Failed | Reserved | Pong | Draining
+ToEngine = Submit | Offer | Abort | Describe | Ping
+FromEngine = EngineInfo | Output | Exported | Failed | Reserved | Pong | ModelFiles | Draining
 BetweenEngines = Claim | Granted | Renew | Release | Confirmed | Denied
 Message = ToEngine | FromEngine | BetweenEngines

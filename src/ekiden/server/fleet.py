@@ -112,7 +112,9 @@ class Fleet:
         return await asyncio.gather(*(worker.status() for worker in self.workers.values()))
 
     def _infos(self) -> list[EngineInfo]:
-        return [worker.info for worker in self.workers.values() if worker.info is not None]
+        if infos := [worker.info for worker in self.workers.values() if worker.info is not None]:
+            return infos
+        raise UnavailableError("No worker has been reached yet.")
 
     def _tell(self, *events: RouterEvent) -> None:
         self._events += events

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.protocol.requests import Exported, Failed, Generate, Output, Request
-from ekiden.routing.events import Pause, RouterEvent, Stop
+from ekiden.routing.events import Discard, Pause, RouterEvent, Stop
 
 MAX_UNREAD_OUTPUTS = 1024  # beyond this, generation stops until the reader catches up
 
@@ -50,11 +50,12 @@ class Stream:
         self._tell(Stop(request_id, choice))
 
     def close(self) -> None:
-        """Abort whatever still runs."""
-        requests, self._open = self._open, {}
-        self._changed.set()
-        for request_id in requests:
-            self._tell(Stop(request_id))
+        """Abort whatever still runs, and release the tickets that nobody will read."""
+        unread, self._unread = self._unread, []
+        for item in unread:
+            if isinstance(item, Exported) and item.ticket:
+                self._tell(Discard(item.ticket))
+        self._abort()
 
     def put(self, message: Output | Exported | Failed) -> None:
         if message.id not in self._open:
@@ -62,7 +63,7 @@ class Stream:
         self._changed.set()
         if isinstance(message, Failed):
             self._failure = message
-            self.close()
+            self._abort()
             return
         self._unread.append(message)
         if isinstance(message, Exported):
@@ -71,6 +72,12 @@ class Stream:
             self._end(message.id, message.choice)
         if len(self._unread) >= MAX_UNREAD_OUTPUTS:
             self._set_paused(True)
+
+    def _abort(self) -> None:
+        requests, self._open = self._open, {}
+        self._changed.set()
+        for request_id in requests:
+            self._tell(Stop(request_id))
 
     def _end(self, request_id: str, choice: int) -> None:
         choices = self._open.get(request_id, set())
