@@ -1,0 +1,85 @@
+"""The disposable cache on disk, which holds compiled kernels and packed weights."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+from filelock import FileLock
+
+T = TypeVar("T")
+Chunks = Iterable[bytes | memoryview]
+
+_DRAFT, _LOCK = ".draft", ".lock"
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One folder of the cache. Beyond its limits, the least recently used entries are deleted."""
+
+    name: str
+    max_entries: int
+    max_bytes: int
+
+    def obtain(
+        self, key: str, read: Callable[[Path], T | None], make: Callable[[], Chunks]
+    ) -> T | None:
+        """Read an entry, making it first if `read` rejects it. None if it cannot be stored."""
+        root = os.environ.get("EKIDEN_CACHE_DIR") or platformdirs.user_cache_dir("ekiden")
+        path = Path(root).expanduser() / self.name / key
+        if (found := _try(read, path)) is not None:
+            return found
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(_LOCK)):
+                if (found := _try(read, path)) is not None:  # made while we waited
+                    return found
+                _write(path, make())
+                self._prune(path)
+                return read(path)
+        except OSError as error:
+            _warn(root, error.strerror)
+            return None
+
+    def _prune(self, newest: Path) -> None:
+        others = [path for path in newest.parent.iterdir() if path.name not in (_LOCK, newest.name)]
+        others.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        size = newest.stat().st_size
+        for count, path in enumerate(others, start=2):
+            size += path.stat().st_size
+            if count > self.max_entries or size > self.max_bytes:
+                path.unlink()  # whoever has it mapped keeps it
+
+
+def _try(read: Callable[[Path], T | None], path: Path) -> T | None:
+    with suppress(OSError):
+        os.utime(path)
+    try:
+        return read(path)
+    except OSError:
+        return None
+
+
+def _write(path: Path, chunks: Chunks) -> None:
+    draft = path.with_name(_DRAFT)  # one name, so that crashes cannot pile drafts up
+    try:
+        with draft.open("wb") as file:
+            file.writelines(chunks)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn(root: str, reason: str) -> None:
+    logging.getLogger("ekiden").warning(
+        "Cannot write the cache in %s (%s), so starts are slow and workers cannot share weights. "
+        "Set EKIDEN_CACHE_DIR to a writable folder.",
+        root,
+        reason,
+    )

@@ -1,0 +1,232 @@
+"""Paged attention.
+
+A block is laid out [layer][head][page]. A page holds `page_size` positions: their keys as
+[head_dim][position], which is a panel of a matrix product, then their values as
+[position][head_dim]. Pages of 16 are read in place, and smaller ones are first copied together.
+
+`tables[slice]` is the address of a list of blocks, indexed by position // block_size.
+"""
+
+import math
+
+from ekiden.backends.cpu.kernels.functions import exp
+from ekiden.backends.cpu.kernels.rowwise import share
+from ekiden.backends.cpu.kernels.tiles import Tile, load_tile, store_tile, tiled, update
+from ekiden.backends.cpu.kernels.vectors import (
+    Count,
+    Floats,
+    Ints,
+    Stored,
+    address,
+    as_ints,
+    greatest,
+    inline,
+    keep,
+    lane,
+    larger,
+    load,
+    outline,
+    pointer_like,
+    prefetch,
+    splat,
+    store,
+    store_some,
+    total,
+)
+from ekiden.backends.cpu.shapes import LANES, SPAN, STRIP, TILE_ROWS
+
+_SCORES = SPAN + LANES  # the stride of scores: a tile two pages wide may write one page too many
+_PAGES = SPAN // LANES
+_LOWEST = -1e30  # finite, so that a span which a row cannot see leaves that row unchanged
+
+# (values in a block, block size, page size, head_dim)
+Geometry = tuple[int, int, int, int]
+
+
+@inline
+def _page(cells: Stored, table: Ints, position: int, geometry: Geometry) -> Stored:
+    block_values, block_size, page_size, dim = geometry
+    cell = position % block_size
+    block = table[position // block_size]
+    return cells + (block * block_values + (cell - cell % page_size) * 2 * dim)
+
+
+def write(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    k: Floats,
+    k_stride: int,
+    v: Floats,
+    v_stride: int,
+    positions: Ints,
+    owners: Ints,
+    tables: Ints,
+    cells: Stored,
+    block_values: int,
+    block_size: int,
+    page_size: int,
+    dim: int,
+    heads: int,
+) -> None:
+    geometry = (block_values, block_size, page_size, dim)
+    key = pointer_like(cells, address(scratch))
+    value = key + (dim + LANES)
+    for row in share(task, rows):
+        first = _page(cells, as_ints(tables[owners[row]]), positions[row], geometry)
+        cell = positions[row] % page_size
+        for head in range(heads):
+            for i in range(0, dim, LANES):
+                store(key + i, load(k + (row * k_stride + head * dim + i)))
+                store(value + i, load(v + (row * v_stride + head * dim + i)))
+            page = first + head * block_size * 2 * dim
+            for i in range(dim):
+                page[i * page_size + cell] = key[i]
+            for i in range(dim):
+                page[(page_size + cell) * dim + i] = value[i]
+
+
+@outline
+def _find_pages(
+    pages: Ints, spare: Stored, cells: Stored, table: Ints, start: int, stop: int, shape: Geometry
+) -> None:
+    """List the addresses of the 16-position pages that hold [start, stop), within one span."""
+    page_size, dim = shape[2], shape[3]
+    for first in range(start - start % LANES, stop, LANES):
+        index = first % SPAN // LANES
+        if page_size == LANES:
+            page = _page(cells, table, first, shape)
+        else:
+            page = spare + index * LANES * 2 * dim
+            for position in range(max(first, start), min(first + LANES, stop)):
+                source = _page(cells, table, position, shape)
+                old, new = position % page_size, position - first
+                for i in range(dim):
+                    page[i * LANES + new] = source[i * page_size + old]
+                    page[(LANES + new) * dim + i] = source[(page_size + old) * dim + i]
+        # The entries after the last page repeat it, for tiles and prefetches that look ahead.
+        pages[index] = pages[index + 1] = pages[index + 2] = pages[index + 3] = address(page)
+
+
+@tiled
+def _score(
+    blank: Tile, out: Floats, q: Floats, like: Stored, pages: Ints, start: int, stop: int, dim: int
+) -> None:
+    panels = len(blank[0])
+    item = address(like + 1) - address(like)
+    for index in range(start // LANES, (stop + LANES - 1) // LANES, panels):
+        keys, gap = pointer_like(like, pages[index]), (pages[index + 1] - pages[index]) // item
+        after, later = pages[index + panels], pages[index + panels + 1]
+        tile = blank
+        for i in range(dim):
+            if panels == 2:  # few rows, so memory sets the pace
+                prefetch(after + i * LANES * 2 * item)
+                prefetch(later + i * LANES * 2 * item)
+            tile = update(tile, q + i, dim, keys + i * LANES, gap)
+        store_tile(tile, out + index * LANES, _SCORES)
+
+
+@tiled
+def _weigh(
+    blank: Tile, out: Floats, p: Floats, like: Stored, pages: Ints, start: int, stop: int, dim: int
+) -> None:
+    """Add the weighted values. Only [start, stop) is read: zero times an unwritten NaN is NaN."""
+    padded = (dim + STRIP - 1) // STRIP * STRIP
+    for column in range(0, dim, len(blank[0]) * LANES):
+        tile = load_tile(blank, out + column, padded)
+        for first in range(start - start % LANES, stop, LANES):
+            values = pointer_like(like, pages[first // LANES]) + ((LANES - first) * dim + column)
+            for i in range(max(first, start), min(first + LANES, stop)):
+                tile = update(tile, p + i, _SCORES, values + i * dim, LANES)
+        store_tile(tile, out + column, padded)
+
+
+@inline
+def _soften(
+    scores: Floats, sums: Floats, running: Floats, read: range, start: int, stop: int, dim: int
+) -> None:
+    """Turn one row's scores in [start, stop) into weights, and update its (peak, total)."""
+    peaks = splat(running[0])
+    for i in read:
+        value = load(scores + i)
+        if i < start or i + LANES > stop:
+            value = keep(value, start - i, stop - i, -math.inf)
+            store(scores + i, value)
+        peaks = larger(peaks, value)
+    peak, weights = greatest(peaks), splat(0.0)
+    for i in read:
+        value = exp(load(scores + i) - peak)
+        store(scores + i, value)
+        weights = weights + value
+    fade = exp(splat(running[0] - peak))
+    for i in range(0, dim, LANES):
+        store(sums + i, load(sums + i) * fade)
+    running[0], running[1] = peak, running[1] * lane(fade, 0) + total(weights)
+
+
+def attend(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    q: Floats,
+    q_stride: int,
+    runs: Ints,
+    positions: Ints,
+    owners: Ints,
+    tables: Ints,
+    cells: Stored,
+    block_values: int,
+    block_size: int,
+    page_size: int,
+    dim: int,
+    heads: int,
+    group: int,
+    window: int,
+    scale: float,
+) -> None:
+    """One run of a slice's rows, given as (first row, rows), for all queries of one key head.
+
+    The softmax advances a span at a time. Spans start at multiples of SPAN, so a row meets the
+    same ones however its sequence was chunked.
+    """
+    run, head = runs + task // heads * 2, task % heads
+    row, count, origin = run[0], run[1] * group, positions[run[0]]
+    table, padded = as_ints(tables[owners[row]]), (dim + STRIP - 1) // STRIP * STRIP
+    geometry = (block_values, block_size, page_size, dim)
+    cells = cells + head * block_size * 2 * dim
+
+    pages, scores = as_ints(address(scratch)), scratch + 4 * _PAGES
+    sums = scores + TILE_ROWS * _SCORES
+    queries = sums + count * padded
+    running = queries + (count * dim + LANES)
+    spare = pointer_like(cells, address(running + 2 * count))
+    for n in range(count):
+        source = q + ((row + n // group) * q_stride + (head * group + n % group) * dim)
+        for i in range(0, dim, LANES):
+            store(queries + (n * dim + i), load(source + i) * scale)
+            store(sums + (n * padded + i), 0.0)
+        running[2 * n], running[2 * n + 1] = _LOWEST, 0.0
+
+    oldest, end = max(origin - window + 1, 0), origin + run[1]
+    for span in range(oldest - oldest % SPAN, end, SPAN):
+        _find_pages(pages, spare, cells, table, max(span, oldest), min(span + SPAN, end), geometry)
+        after = origin + 1 - span  # where the first row's view ends, within the span
+        for n in range(0, count, TILE_ROWS):
+            rows = min(TILE_ROWS, count - n)
+            start = max(after + n // group - window, 0)
+            stop = min(after + (n + rows - 1) // group, SPAN)
+            if start >= stop:
+                continue
+            _score(rows, scores, queries + n * dim, cells, pages, start, stop, dim)
+            read = range(start - start % LANES, stop, LANES)
+            for m in range(n, n + rows):
+                last = after + m // group
+                own, state = scores + (m - n) * _SCORES, running + 2 * m
+                _soften(own, sums + m * padded, state, read, last - window, last, dim)
+            _weigh(rows, sums + n * padded, scores, cells, pages, start, stop, dim)
+
+    for n in range(count):
+        target = out + ((row + n // group) * out_stride + (head * group + n % group) * dim)
+        for i in range(0, dim, LANES):
+            store_some(target + i, load(sums + (n * padded + i)) / running[2 * n + 1], dim - i)

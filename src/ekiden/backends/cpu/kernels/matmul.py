@@ -1,0 +1,101 @@
+"""Float32 activations times packed weights: panels of 16 outputs, each laid out [inputs, 16]."""
+
+from ekiden.backends.cpu.kernels.functions import gelu_argument, sigmoid
+from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
+from ekiden.backends.cpu.kernels.vectors import (
+    Count,
+    Floats,
+    Ints,
+    Stored,
+    address,
+    inline,
+    lane,
+    load,
+    prefetch,
+    store,
+)
+from ekiden.backends.cpu.shapes import GATED_SILU, LANES, PLAIN, STRIP, TASK_ROWS, TILE_ROWS
+
+_NEAR_BYTES = 1024
+
+
+@tiled
+def _multiply(
+    blank: Tile, sums: Floats, x: Floats, stride: int, w: Stored, depth: int, ahead: int, pace: int
+) -> None:
+    """Multiply a few rows by one strip, while fetching `pace` bytes a step from `ahead`."""
+    panels = len(blank[0])
+    for panel in range(0, 2, panels):
+        tile, source = blank, w + panel * depth * LANES
+        for k in range(depth):
+            prefetch(ahead)
+            if panels == 2:
+                prefetch(ahead + address(w + depth * LANES) - address(w))
+            ahead += pace
+            tile = update(tile, x + k, stride, source + k * LANES, depth * LANES)
+        store_tile(tile, sums + panel * LANES, STRIP)
+
+
+@inline
+def _finish(out: Floats, sums: Floats, bias: Floats, strip: int, ending: int) -> None:
+    left, right = load(sums), load(sums + LANES)
+    if address(bias):
+        left = left + load(bias + strip * STRIP)
+        right = right + load(bias + (strip * STRIP + LANES))
+    if ending == PLAIN:
+        store(out + strip * STRIP, left)
+        store(out + (strip * STRIP + LANES), right)
+    else:
+        argument = left if ending == GATED_SILU else gelu_argument(left)
+        store(out + strip * LANES, left * sigmoid(argument) * right)
+
+
+def matmul(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    bands: Ints,
+    weights: Stored,
+    bias: Floats,
+    strips: int,
+    depth: int,
+    ending: int,
+) -> None:
+    """One band of rows, given as (first row, rows, expert), times one strip of columns."""
+    band, strip = bands + task // strips * 3, task % strips
+    row, stop = band[0], band[0] + band[1]
+    w = weights + (band[2] * strips + strip) * depth * STRIP
+    strip_bytes = address(w + depth * STRIP) - address(w)
+    tiles = (band[1] + TILE_ROWS - 1) // TILE_ROWS
+    # A lone tile waits on memory, and looks just ahead. Several spread the fetch of the next
+    # strip over their whole time, so that memory and arithmetic overlap.
+    ahead = address(w) + (_NEAR_BYTES if tiles == 1 else strip_bytes)
+    pace = (strip_bytes // (2 * depth) + tiles - 1) // tiles
+    for left in range(tiles, 0, -1):
+        rows = (stop - row + left - 1) // left
+        _multiply(rows, scratch, x + row * x_stride, x_stride, w, depth, ahead, pace)
+        for i in range(rows):
+            _finish(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, ending)
+        row += rows
+        ahead += 2 * depth * pace
+
+
+def embed(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    stride: int,
+    tokens: Ints,
+    table: Stored,
+    width: int,
+    scale: float,
+) -> None:
+    """Read rows out of the packed panels, so that a tied table is stored once."""
+    for row in range(task * TASK_ROWS, min(rows, (task + 1) * TASK_ROWS)):
+        panel = table + tokens[row] // LANES * width * LANES
+        for k in range(width):
+            out[row * stride + k] = lane(load(panel + k * LANES) * scale, tokens[row] % LANES)

@@ -1,0 +1,192 @@
+"""The convolution and the scans, strictly token by token, so that chunking changes nothing.
+
+`slices` holds (first row, rows, start position) for each sequence. A scan's state is laid out
+[head][16 channels][state size][16]: one task's share stays in the first-level cache throughout.
+"""
+
+from ekiden.backends.cpu.kernels.functions import exp, sigmoid
+from ekiden.backends.cpu.kernels.vectors import (
+    Floats,
+    Ints,
+    as_ints,
+    fma,
+    inline,
+    keep,
+    load,
+    splat,
+    store,
+    store_some,
+)
+from ekiden.backends.cpu.shapes import CONVOLUTION_CHANNELS, LANES
+
+
+@inline
+def _open(
+    task: int, slices: Ints, tables: Ints, cells: Floats, block_values: int, shares: int, size: int
+) -> tuple[range, Floats]:
+    """Return a task's rows and its `size` floats of state, cleared if the sequence is new."""
+    piece = slices + task // shares * 3
+    state = cells + (as_ints(tables[task // shares])[0] * block_values + task % shares * size)
+    if piece[2] == 0:
+        for i in range(0, size, LANES):
+            store(state + i, 0.0)
+    return range(piece[0], piece[0] + piece[1]), state
+
+
+def convolve(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    weights: Floats,
+    bias: Floats,
+    slices: Ints,
+    tables: Ints,
+    cells: Floats,
+    block_values: int,
+    width: int,
+    taps: int,
+) -> None:
+    """The state is the last taps - 1 inputs, oldest first."""
+    shares = (width + CONVOLUTION_CHANNELS - 1) // CONVOLUTION_CHANNELS
+    size = (taps - 1) * CONVOLUTION_CHANNELS
+    rows, state = _open(task, slices, tables, cells, block_values, shares, size)
+    first = task % shares * CONVOLUTION_CHANNELS
+    for row in rows:
+        for i in range(first, min(first + CONVOLUTION_CHANNELS, width), LANES):
+            value = keep(load(x + (row * x_stride + i)), 0, width - i, 0.0)
+            y = fma(value, load(weights + ((taps - 1) * width + i)), load(bias + i))
+            for tap in range(taps - 2, -1, -1):
+                cell = state + (tap * CONVOLUTION_CHANNELS + i - first)
+                older = load(cell)
+                store(cell, value)
+                value = older
+                y = fma(value, load(weights + (tap * width + i)), y)
+            store(out + (row * out_stride + i), y * sigmoid(y))
+
+
+def selective_scan(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    dt: Floats,
+    dt_stride: int,
+    b: Floats,
+    b_stride: int,
+    c: Floats,
+    c_stride: int,
+    a: Floats,
+    d: Floats,
+    slices: Ints,
+    tables: Ints,
+    cells: Floats,
+    block_values: int,
+    width: int,
+    size: int,
+) -> None:
+    shares = (width + LANES - 1) // LANES
+    rows, state = _open(task, slices, tables, cells, block_values, shares, size * LANES)
+    i = task % shares * LANES
+    for row in rows:
+        value = keep(load(x + (row * x_stride + i)), 0, width - i, 0.0)
+        step = keep(load(dt + (row * dt_stride + i)), 0, width - i, 0.0)
+        push, y = value * step, value * load(d + i)
+        for n in range(size):
+            decay = exp(step * load(a + (n * width + i)))
+            s = fma(load(state + n * LANES), decay, push * b[row * b_stride + n])
+            store(state + n * LANES, s)
+            y = fma(s, c[row * c_stride + n], y)
+        store(out + (row * out_stride + i), y)
+
+
+@inline
+def _advance(state: Floats, decay: Floats, push: Floats, b: Floats, c: Floats, size: int) -> Floats:
+    """S = decay S + b push, and return c S. Two running sums hide the adder's latency."""
+    y, other = splat(0.0), splat(0.0)
+    for n in range(size):
+        s = fma(load(state + n * LANES), decay, push * b[n])
+        store(state + n * LANES, s)
+        y, other = other, fma(s, c[n], y)
+    return y + other
+
+
+def head_scan(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    dt: Floats,
+    dt_stride: int,
+    b: Floats,
+    b_stride: int,
+    c: Floats,
+    c_stride: int,
+    a: Floats,
+    d: Floats,
+    slices: Ints,
+    tables: Ints,
+    cells: Floats,
+    block_values: int,
+    heads: int,
+    dim: int,
+    size: int,
+    groups: int,
+) -> None:
+    parts = (dim + LANES - 1) // LANES
+    rows, state = _open(task, slices, tables, cells, block_values, heads * parts, size * LANES)
+    head, i = task // parts % heads, task % parts * LANES
+    column, shared = head * dim + i, head // (heads // groups) * size
+    for row in rows:
+        value = keep(load(x + (row * x_stride + column)), 0, dim - i, 0.0)
+        step = splat(dt[row * dt_stride + head])
+        into, back = b + (row * b_stride + shared), c + (row * c_stride + shared)
+        y = _advance(state, exp(step * a[head]), value * step, into, back, size)
+        store_some(out + (row * out_stride + column), fma(value, d[head], y), dim - i)
+
+
+def delta_scan(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    q: Floats,
+    q_stride: int,
+    k: Floats,
+    k_stride: int,
+    v: Floats,
+    v_stride: int,
+    dt: Floats,
+    dt_stride: int,
+    beta: Floats,
+    beta_stride: int,
+    a: Floats,
+    slices: Ints,
+    tables: Ints,
+    cells: Floats,
+    block_values: int,
+    heads: int,
+    dim: int,
+    size: int,
+    groups: int,
+) -> None:
+    parts = (dim + LANES - 1) // LANES
+    rows, state = _open(task, slices, tables, cells, block_values, heads * parts, size * LANES)
+    head, i = task // parts % heads, task % parts * LANES
+    column, shared = head * dim + i, head // (heads // groups) * size
+    for row in rows:
+        key, query = k + (row * k_stride + shared), q + (row * q_stride + shared)
+        recalled, other = splat(0.0), splat(0.0)
+        for n in range(size):
+            recalled, other = other, fma(load(state + n * LANES), key[n], recalled)
+        decay = exp(splat(dt[row * dt_stride + head]) * a[head])
+        value = keep(load(v + (row * v_stride + column)), 0, dim - i, 0.0)
+        rate = sigmoid(splat(beta[row * beta_stride + head]))
+        y = _advance(state, decay, (value - (recalled + other) * decay) * rate, key, query, size)
+        store_some(out + (row * out_stride + column), y, dim - i)

@@ -1,0 +1,151 @@
+"""Operations on one row at a time."""
+
+import math
+
+from numba import float32, float64
+
+from ekiden.backends.cpu import shapes
+from ekiden.backends.cpu.kernels.functions import sigmoid, softplus
+from ekiden.backends.cpu.kernels.vectors import (
+    Count,
+    Floats,
+    Ints,
+    fma,
+    inline,
+    keep,
+    larger,
+    load,
+    smaller,
+    splat,
+    store,
+    store_some,
+    total,
+)
+from ekiden.backends.cpu.shapes import LANES, TASK_ROWS
+
+
+@inline
+def share(task: int, rows: int) -> range:
+    return range(task * TASK_ROWS, min(rows, (task + 1) * TASK_ROWS))
+
+
+def rms_norm(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    width: int,
+    gain: Floats,
+    group: int,
+    eps: float,
+) -> None:
+    whole = group - group % LANES
+    for row in share(task, rows):
+        for start in range(0, width, group):
+            source, target = x + (row * x_stride + start), out + (row * out_stride + start)
+            tail = keep(load(source + whole), 0, group - whole, 0.0)
+            squares = tail * tail
+            for i in range(0, whole, LANES):
+                squares = fma(load(source + i), load(source + i), squares)
+            factor = splat(1.0 / math.sqrt(total(squares) / group + eps))
+            for i in range(0, group, LANES):
+                value = load(source + i) * factor * load(gain + (start + i))
+                store_some(target + i, value, group - i)
+
+
+def elementwise(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    operation: int,
+    first: float,
+    second: float,
+) -> None:
+    for row in share(task, rows):
+        for i in range(0, width, LANES):
+            a, b = load(x + (row * x_stride + i)), load(y + (row * y_stride + i))
+            if operation == shapes.ADD:
+                a = fma(b, first, a)
+            elif operation == shapes.TIMES_SILU:
+                a = a * b * sigmoid(b)
+            elif operation == shapes.TIMES_SIGMOID:
+                a = a * sigmoid(b)
+            elif operation == shapes.SCALE:
+                a = a * first
+            elif operation == shapes.SOFT_CAP:
+                a = fma(sigmoid(a * (2.0 / first)), 2.0, -1.0) * first
+            else:
+                a = smaller(larger(softplus(a + b), first), second)
+            store(out + (row * out_stride + i), a)
+
+
+def gather(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    width: int,
+    sources: Ints,
+) -> None:
+    for row in share(task, rows):
+        for i in range(0, width, LANES):
+            store(out + (row * out_stride + i), load(x + (sources[row] * x_stride + i)))
+
+
+def angles(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    stride: int,
+    positions: Ints,
+    frequencies: Floats,
+    pairs: int,
+) -> None:
+    """Write each row's cosines, then its sines."""
+    for row in share(task, rows):
+        for i in range(pairs):
+            # Rounded to float32, as it was when the model was trained.
+            angle = float64(float32(positions[row]) * frequencies[i])
+            out[row * stride + i] = math.cos(angle)
+            out[row * stride + pairs + i] = math.sin(angle)
+
+
+def rotate(
+    task: int,
+    scratch: Floats,
+    rows: Count,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    turns: Floats,
+    turns_stride: int,
+    width: int,
+    head_dim: int,
+    pairs: int,
+) -> None:
+    for row in share(task, rows):
+        turn = turns + row * turns_stride
+        for head in range(0, width, head_dim):
+            source, target = x + (row * x_stride + head), out + (row * out_stride + head)
+            for i in range(0, pairs, LANES):
+                a, b = load(source + i), load(source + (pairs + i))
+                cos, sin = load(turn + i), load(turn + (pairs + i))
+                store_some(target + i, a * cos - b * sin, pairs - i)
+                store_some(target + (pairs + i), b * cos + a * sin, pairs - i)
+            for i in range(2 * pairs, head_dim, LANES):
+                store_some(target + i, load(source + i), head_dim - i)

@@ -1,0 +1,96 @@
+"""A tile is a few rows by one or two vectors of running sums, held in registers.
+
+Each sum is one chain of fused multiply-adds, so the shape of the tile never changes a result.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import binding, ir
+from numba import types
+
+from ekiden.backends.cpu.kernels.vectors import (
+    FLOATS,
+    I64,
+    VECTOR,
+    broadcast,
+    emit_fma,
+    emit_load,
+    emit_store,
+    inline,
+    primitive,
+)
+from ekiden.backends.cpu.shapes import LANES
+
+Tile: TypeAlias = Any  # a tuple of rows, each a tuple of vectors
+
+# How many vectors of sums leave room for the operands: 12 of AVX2's 16 registers, 24 of NEON's 32.
+_SUMS = 12 if binding.get_host_cpu_features().get("avx512f") else 6
+
+
+def _blank(rows: int) -> Any:
+    panels = 2 if 2 * rows <= _SUMS else 1
+    zeros = ir.Constant(ir.ArrayType(ir.ArrayType(FLOATS, panels), rows), None)
+    return primitive(types.UniTuple(types.UniTuple(VECTOR, panels), rows))(lambda _: zeros)
+
+
+def _cells(tile: Any) -> list[tuple[int, int]]:
+    return [(r, p) for r in range(tile.type.count) for p in range(tile.type.element.count)]
+
+
+def _cell(builder: Any, pointer: Any, stride: Any, row: int, panel: int) -> Any:
+    return builder.gep(pointer, [builder.add(builder.mul(stride, I64(row)), I64(panel * LANES))])
+
+
+@primitive(lambda tile, *_: tile, None, None, types.int64, None, types.int64)
+def update(builder: Any, tile: Any, x: Any, x_stride: Any, w: Any, w_stride: Any) -> Any:
+    """tile[row][panel] += x[row * x_stride] * (the vector at w + panel * w_stride)"""
+    weights = [
+        emit_load(builder, builder.gep(w, [builder.mul(w_stride, I64(panel))]), w.format)
+        for panel in range(tile.type.element.count)
+    ]
+    for row, panel in _cells(tile):
+        factor = broadcast(builder, builder.load(_cell(builder, x, x_stride, row, 0)))
+        value = emit_fma(builder, factor, weights[panel], builder.extract_value(tile, [row, panel]))
+        tile = builder.insert_value(tile, value, [row, panel])
+    return tile
+
+
+@primitive(lambda tile, *_: tile, None, None, types.int64)
+def load_tile(builder: Any, tile: Any, source: Any, stride: Any) -> Any:
+    for row, panel in _cells(tile):
+        value = emit_load(builder, _cell(builder, source, stride, row, panel), "float32")
+        tile = builder.insert_value(tile, value, [row, panel])
+    return tile
+
+
+@primitive(types.void, None, None, types.int64)
+def store_tile(builder: Any, tile: Any, target: Any, stride: Any) -> None:
+    for row, panel in _cells(tile):
+        value = builder.extract_value(tile, [row, panel])
+        emit_store(builder, _cell(builder, target, stride, row, panel), value)
+
+
+_ONE, _TWO, _THREE, _FOUR, _FIVE, _SIX = (_blank(rows) for rows in range(1, 7))
+
+
+def tiled(function: Callable[..., None]) -> Callable[..., None]:
+    """Make function(blank tile, *arguments) callable as function(rows, *arguments)."""
+    body = inline(function)
+
+    def dispatch(rows: int, *arguments: Any) -> None:
+        if rows == 6:
+            body(_SIX(), *arguments)
+        elif rows == 5:
+            body(_FIVE(), *arguments)
+        elif rows == 4:
+            body(_FOUR(), *arguments)
+        elif rows == 3:
+            body(_THREE(), *arguments)
+        elif rows == 2:
+            body(_TWO(), *arguments)
+        else:
+            body(_ONE(), *arguments)
+
+    dispatch.__qualname__ = f"{function.__name__}_by_rows"
+    return inline(dispatch)

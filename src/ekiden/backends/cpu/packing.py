@@ -1,0 +1,148 @@
+"""Matrices in the order that the kernels read them, mapped from one file that workers share.
+
+The file holds the matrices, then the checkpoint's digest, then a checksum of both.
+"""
+
+import hashlib
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ekiden.backends.cpu import memory
+from ekiden.backends.cpu.disk import Shelf
+from ekiden.backends.cpu.shapes import LANES, PLAIN, STRIP, round_up
+from ekiden.backends.interface import ITEM_BYTES, Array, Weight
+
+_SHELF = Shelf("weights-v1", max_entries=64, max_bytes=32 * 2**30)
+_PIECE_BYTES = 2**22  # of a matrix held at once while packing
+_PAGE_BYTES = 2**21  # whole, aligned writes let the system cache the file in huge pages
+_DIGEST_BYTES = 32
+
+
+@dataclass
+class Packed:
+    """One matrix, or one for each expert. A gated strip is a panel of gate and a panel of up."""
+
+    experts: Sequence[Sequence[Weight]]
+    ending: int
+    bias: Array | None = None
+    address: int = 0
+
+    @property
+    def format(self) -> str:
+        formats = {part.dtype for parts in self.experts for part in parts}
+        return formats.pop() if len(formats) == 1 else "float32"
+
+    @property
+    def depth(self) -> int:
+        return self.experts[0][0].shape[1]
+
+    @property
+    def width(self) -> int:
+        parts = self.experts[0]
+        return sum(part.shape[0] for part in parts) if self.ending == PLAIN else parts[0].shape[0]
+
+    @property
+    def strips(self) -> int:
+        return -(-self.width // (STRIP if self.ending == PLAIN else LANES))
+
+    @property
+    def size(self) -> int:
+        return len(self.experts) * self.strips * STRIP * self.depth * ITEM_BYTES[self.format]
+
+
+def interleave(gate: Array, up: Array) -> Array:
+    """Alternate 16 rows of each."""
+    rows, rest = round_up(len(gate), LANES), gate.shape[1:]
+    panels = [_pad(half, rows).reshape(-1, LANES, *rest) for half in (gate, up)]
+    return np.stack(panels, axis=1).reshape(-1, *rest)
+
+
+def load(matrices: Sequence[Packed], identity: str, digest: Callable[[], str]) -> tuple[Array, str]:
+    """Set each matrix's address. Return the memory that holds them, and the digest."""
+    size = sum(matrix.size for matrix in matrices)
+
+    def contents() -> Iterator[bytes]:
+        for matrix in matrices:
+            yield from _pack(matrix)
+        yield bytes.fromhex(digest())
+
+    plan = repr((identity, [(matrix.experts, matrix.ending) for matrix in matrices]))
+    key = hashlib.sha256(plan.encode()).hexdigest()[:32]
+    data = _SHELF.obtain(key, lambda path: _map(path, size), lambda: _sealed(contents()))
+    if data is None:
+        data, at = memory.reserve(size + _DIGEST_BYTES), 0
+        for piece in contents():
+            data[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+            at += len(piece)
+    address = data.ctypes.data
+    for matrix in matrices:
+        matrix.address = address
+        address += matrix.size
+    return data, data[size:].tobytes().hex()
+
+
+def _pad(rows: Array, count: int) -> Array:
+    missing = np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)
+    return np.concatenate([rows, missing]) if len(missing) else rows
+
+
+def _pack(matrix: Packed) -> Iterator[bytes]:
+    format, depth = matrix.format, matrix.depth
+    step = round_up(_PIECE_BYTES // (4 * depth) + 1, STRIP)
+    for parts in matrix.experts:
+        for start in range(0, matrix.width, step):
+            if matrix.ending == PLAIN:
+                rows = _read(parts, start, start + step, format)
+            else:
+                rows = interleave(*(_read([part], start, start + step, format) for part in parts))
+            rows = _pad(rows, round_up(len(rows), STRIP))
+            if format == "bfloat16":  # outputs i and i + 8 share a word
+                yield rows.reshape(-1, 2, LANES // 2, depth).transpose(0, 3, 2, 1).tobytes()
+            else:
+                yield rows.reshape(-1, LANES, depth).transpose(0, 2, 1).tobytes()
+
+
+def _read(parts: Sequence[Weight], start: int, stop: int, format: str) -> Array:
+    """Rows [start, stop) of the stacked parts."""
+    pieces = []
+    for part in parts:
+        if start < part.shape[0] and stop > 0:
+            piece = part.rows(max(start, 0), stop)
+            pieces.append(piece.floats() if format == "float32" else piece.bits())
+        start, stop = start - part.shape[0], stop - part.shape[0]
+    return np.concatenate(pieces)
+
+
+def _page_sum(page: bytes | Array) -> bytes:
+    """A plain sum runs at the speed of memory, so every start can afford to check every page."""
+    return bytes(np.frombuffer(page, np.uint64).sum().tobytes())
+
+
+def _sealed(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    checksum, waiting = hashlib.sha256(), bytearray()
+    for piece in pieces:
+        waiting += piece
+        while len(waiting) >= _PAGE_BYTES:
+            page = bytes(waiting[:_PAGE_BYTES])
+            del waiting[:_PAGE_BYTES]
+            checksum.update(_page_sum(page))
+            yield page
+    if waiting:
+        checksum.update(_page_sum(bytes(waiting)))
+    yield bytes(waiting) + checksum.digest()
+
+
+def _map(path: Path, size: int) -> Array | None:
+    with path.open("rb") as file:
+        if file.seek(0, 2) != size + 2 * _DIGEST_BYTES:
+            return None
+        region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    memory.prefer_huge_pages(region)
+    data, checksum = np.frombuffer(region, np.uint8, size + _DIGEST_BYTES), hashlib.sha256()
+    for start in range(0, len(data), _PAGE_BYTES):
+        checksum.update(_page_sum(data[start : start + _PAGE_BYTES]))
+    return data if checksum.digest() == region[-_DIGEST_BYTES:] else None

@@ -1,0 +1,29 @@
+"""Sizes and codes on which the kernels and the code that calls them must agree."""
+
+LANES = 16  # floats in a vector, on every processor: LLVM splits it to fit the registers
+STRIP = 2 * LANES  # output columns in one task of a matrix product: two panels of weights
+TILE_ROWS = 6  # rows that share each load of weights or keys
+BAND_ROWS = 96  # rows in one task of a matrix product
+TASK_ROWS = 16  # rows in one task of any other operation
+SPAN = 256  # positions whose attention scores are held at once
+CONVOLUTION_CHANNELS = 256  # in one task
+
+# What follows a matrix product.
+PLAIN, GATED_SILU, GATED_GELU = range(3)
+# Element-wise operations.
+ADD, TIMES_SILU, TIMES_SIGMOID, SCALE, SOFT_CAP, SOFTPLUS = range(6)
+
+# A record on the tape has ceil(*COUNT / GRAIN) * TIMES tasks, of which a thread takes at most
+# CLAIM at once.
+KERNEL, COUNT, GRAIN, TIMES, CLAIM, ARGUMENTS = range(6)
+RECORD_WORDS = 32
+
+# The words through which threads share work. Those that change at different times lie apart.
+UNCLAIMED, CURRENT, TASKS, MOST = range(4)
+FINISHED = 16
+SLEEPERS, THREADS, WAKE_READ, WAKE_WRITE = range(32, 36)
+BOARD_WORDS = 48
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

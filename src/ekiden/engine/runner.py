@@ -1,0 +1,117 @@
+"""Turns a `Step` into forward passes of one model. It keeps nothing about any request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ekiden.backends.cpu.device import Cpu
+from ekiden.backends.interface import Array, Device
+from ekiden.errors import EkidenError
+from ekiden.models.checkpoint import Checkpoint
+from ekiden.models.families import build_model
+from ekiden.options import Options
+from ekiden.protocol.requests import Logprob, Sampling
+from ekiden.protocol.steps import Draw, Slice, SliceResult, Step, Table
+from ekiden.protocol.tickets import Fingerprint
+
+_DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
+
+
+@dataclass
+class _Pass:
+    """As much of a step as the device takes at once."""
+
+    slices: list[Slice] = field(default_factory=list)
+    rows: int = 0
+    outputs: list[int] = field(default_factory=list)  # the rows whose scores are wanted
+    origins: list[tuple[int, int]] = field(default_factory=list)  # their (slice, row) in the step
+
+
+class Runner:
+    def __init__(self, folder: Path, options: Options) -> None:
+        checkpoint = Checkpoint(folder)
+        dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
+        self._device: Device = Cpu(options.block_size, dtype, options.threads or 1)
+        self._model = build_model(checkpoint, self._device)
+        self.vocab_size = self._model.vocab_size
+        self.max_model_len = _model_len(self._model.max_positions, options.max_model_len)
+        self.layout = self._device.layout()
+        content = self._device.load(checkpoint.identity(), checkpoint.digest)
+        weights = checkpoint.config.digest(content)
+        self.fingerprint = Fingerprint(weights, dtype, options.block_size, self.layout.digest())
+
+    def allocate(self, blocks: Sequence[int]) -> list[Array]:
+        """Return one pool for each group, as [blocks, block_bytes] bytes."""
+        self._pools = self._device.allocate(blocks)
+        self._device.prepare(self._model)
+        return self._pools
+
+    def warm_up(self) -> None:
+        """Run one token, so that the first request finds everything loaded."""
+        saved = [pool[0].copy() for pool in self._pools]
+        draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
+        self.run(Step((Slice((0,), 0, (Table(0, (0,)),) * len(saved), draw),)))
+        for pool, block in zip(self._pools, saved, strict=True):
+            pool[0] = block
+
+    def run(self, step: Step) -> tuple[SliceResult, ...]:
+        device = self._device
+        for piece in step.slices:
+            if not piece.tokens or min(piece.tokens) < 0 or max(piece.tokens) >= self.vocab_size:
+                raise ValueError("a slice is empty, or has a token outside the vocabulary")
+        drawn: list[tuple[int | None, Logprob | None]] = [(None, None)] * len(step.slices)
+        scored: list[list[Logprob]] = [[] for _ in step.slices]
+        for copy in step.before:
+            device.copy(copy)
+        for part in self._passes(step.slices):
+            rows = device.forward(part.slices, part.outputs)
+            for (index, row), scores in zip(part.origins, rows, strict=True):
+                piece = step.slices[index]
+                if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
+                    target = score.targets[row - score.first_row]
+                    scored[index].append(device.score(scores, target, score.top))
+                if piece.draw and row == len(piece.tokens) - 1:
+                    drawn[index] = device.draw(scores, piece.draw)
+        for copy in step.after:
+            device.copy(copy)
+        return tuple(SliceResult(*d, tuple(s)) for d, s in zip(drawn, scored, strict=True))
+
+    def _passes(self, slices: Sequence[Slice]) -> Iterator[_Pass]:
+        """Cut a step to the device's limits, which bounds memory and changes no result."""
+        max_rows, max_outputs = self._device.max_rows, self._device.max_outputs
+        part = _Pass()
+        for index, piece in enumerate(slices):
+            wanted, start = _wanted_rows(piece), 0
+            while start < len(piece.tokens):
+                if part.rows == max_rows or len(part.outputs) == max_outputs:
+                    yield part
+                    part = _Pass()
+                stop = min(len(piece.tokens), start + max_rows - part.rows)
+                room = max_outputs - len(part.outputs)
+                if len(wanted) > room:
+                    stop = min(stop, wanted[room])
+                taken = [row for row in wanted[:room] if row < stop]
+                del wanted[: len(taken)]
+                part.slices.append(
+                    Slice(piece.tokens[start:stop], piece.start + start, piece.tables)
+                )
+                part.outputs += [part.rows + row - start for row in taken]
+                part.origins += [(index, row) for row in taken]
+                part.rows += stop - start
+                start = stop
+        if part.slices:
+            yield part
+
+
+def _wanted_rows(piece: Slice) -> list[int]:
+    score, last = piece.score, len(piece.tokens) - 1
+    rows = list(range(score.first_row, score.first_row + len(score.targets))) if score else []
+    return [*rows, last] if piece.draw and rows[-1:] != [last] else rows
+
+
+def _model_len(limit: int | None, wanted: int | None) -> int:
+    if wanted is not None and limit is not None and wanted > limit:
+        raise EkidenError(
+            f"--max-model-len is {wanted:,}, but the model supports at most {limit:,} tokens."
+        )
+    return wanted or limit or _DEFAULT_MODEL_LEN

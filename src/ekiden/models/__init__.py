@@ -1,0 +1,1 @@
+"""Checkpoint loading, and one short file for each family of models."""

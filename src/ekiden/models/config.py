@@ -1,0 +1,128 @@
+"""config.json, read through accessors that check each value and remember what was used."""
+
+import hashlib
+import json
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ekiden.errors import EkidenError
+
+_MAX_JSON_BYTES = 2**27
+_MAX_SIZE = 2**31
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    def restore(value: dict[str, Any]) -> Any:  # transformers' spelling of infinity
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    try:
+        with path.open("rb") as file:
+            value = json.loads(file.read(_MAX_JSON_BYTES), object_hook=restore)
+    except FileNotFoundError:
+        raise EkidenError(f"{path.parent} is not a checkpoint: it has no {path.name}.") from None
+    except OSError as error:
+        raise EkidenError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise EkidenError(f"{path} is not valid JSON ({error}). Download it again.") from None
+    if not isinstance(value, dict):
+        raise EkidenError(f"{path} should hold a JSON object. Download it again.")
+    return value
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any], used: dict[str, Any] | None = None) -> None:
+        self.values = dict(values)
+        self._used = {} if used is None else used
+
+    def default(self, **values: Any) -> None:
+        """Supply what published configs leave out because it is the family's default."""
+        self.values = values | self.values
+
+    def section(self, name: str, values: Mapping[str, Any]) -> "Config":
+        return Config(values, self._used.setdefault(name, {}))
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def size(self, name: str, default: int | None = None, least: int = 1) -> int:
+        value = self._get(name, default)
+        if type(value) is not int or not least <= value < _MAX_SIZE:
+            self.reject(name, f"a whole number of at least {least}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if type(value) not in (int, float) or not 0 < value < 1e38:
+            self.reject(name, "a positive number")
+        self._used[name] = float(value)
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._get(name, default)
+        if value not in (True, False):
+            self.reject(name, "true or false")
+        return bool(value)
+
+    def choice(self, name: str, known: Collection[str], default: str | None = None) -> str:
+        value = self._get(name, default)
+        if not isinstance(value, str) or value not in known:
+            _unsupported(name, value, known)
+        return value
+
+    def sequence(self, name: str, default: list[Any]) -> list[Any]:
+        value = self._get(name, default)
+        if not isinstance(value, list):
+            self.reject(name, "a list")
+        return value
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        value = self.values.get(name) or {}
+        if not isinstance(value, dict):
+            self.reject(name, "an object")
+        return value
+
+    def interval(self, name: str) -> tuple[float, float]:
+        ends = self.sequence(name, [0.0, math.inf])
+        if len(ends) != 2 or any(type(end) not in (int, float) for end in ends):
+            self.reject(name, "two numbers")
+        return ends[0], ends[1]
+
+    def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
+        kinds = self.sequence("layer_types", default)
+        if len(kinds) != self.size("num_hidden_layers"):
+            self.reject("layer_types", "a list with one entry for each layer")
+        for kind in kinds:
+            if not isinstance(kind, str) or kind not in known:
+                _unsupported("layer_types", kind, known)
+        return kinds
+
+    def refuse(self, *names: str) -> None:
+        """Stop at features that we would otherwise silently leave out."""
+        for name in names:
+            if self.values.get(name):
+                raise EkidenError(f"config.json sets {name}, which Ekiden does not implement.")
+
+    def reject(self, name: str, expected: str) -> NoReturn:
+        found = f"is {self.values[name]!r:.80}" if self.has(name) else "is missing"
+        raise EkidenError(f"In config.json, {name} {found}, but must be {expected}.")
+
+    def max_positions(self) -> int:
+        """Left out of the digest: it limits lengths, and shapes no result."""
+        return Config(self.values).size("max_position_embeddings")
+
+    def digest(self, weights: str) -> str:
+        used = json.dumps([weights, self._used], sort_keys=True)
+        return hashlib.sha256(used.encode()).hexdigest()[:32]
+
+    def _get(self, name: str, default: Any) -> Any:
+        self._used[name] = value = self.values[name] if self.has(name) else default
+        return value
+
+
+def _unsupported(name: str, value: Any, known: Collection[str]) -> NoReturn:
+    raise EkidenError(
+        f"config.json has {name} {value!r:.80}, which Ekiden does not implement. "
+        f"It supports {', '.join(sorted(known))}."
+    )

@@ -1,0 +1,71 @@
+"""Grouped-query attention, with the options by which families differ."""
+
+from ekiden.backends.interface import Array, Matrix, Tensor
+from ekiden.models.config import Config
+from ekiden.models.layers.decoder import Norm
+from ekiden.models.scope import Scope
+
+
+def head_dim(config: Config) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+class Attention:
+    def __init__(
+        self,
+        scope: Scope,
+        frequencies: Array | None,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        bias: bool = False,
+        output_bias: bool | None = None,  # None follows `bias`
+        qk_norm: bool = False,
+        zero_centred: bool = False,
+        gated: bool = False,
+    ) -> None:
+        config, ops, dim = scope.config, scope.ops, head_dim(scope.config)
+        heads = config.size("num_attention_heads")
+        kv_heads = config.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            config.reject("num_key_value_heads", "a divisor of num_attention_heads")
+        q, kv = heads * dim, kv_heads * dim
+        self.ops, self.dim, self.scale = ops, dim, scale or dim**-0.5
+        self.widths = (q, kv, kv, q) if gated else (q, kv, kv)
+        if gated:
+            self.qkv = _gated_projection(scope, heads, dim, kv)
+        else:
+            self.qkv = scope.linear(scope.hidden, bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.norms = None
+        if qk_norm:
+            eps = config.number("rms_norm_eps")
+            self.norms = [
+                Norm(scope / name, dim, eps, heads=count, zero_centred=zero_centred)
+                for name, count in (("q_norm", heads), ("k_norm", kv_heads))
+            ]
+        self.frequencies = None if frequencies is None else ops.constant(frequencies)
+        self.cache = ops.attention_cache(kv_heads, dim, window)
+        self.output = scope.linear(
+            q, bias if output_bias is None else output_bias, o_proj=scope.hidden
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops = self.ops
+        q, k, v, *gate = ops.split(ops.linear(x, self.qkv), *self.widths)
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
+        if self.frequencies is not None:
+            q = ops.rotate(q, self.frequencies, self.dim)
+            k = ops.rotate(k, self.frequencies, self.dim)
+        y = ops.attend(q, k, v, self.cache, self.scale)
+        if gate:
+            y = ops.gate(y, gate[0], "sigmoid")
+        return ops.linear(y, self.output)
+
+
+def _gated_projection(scope: Scope, heads: int, dim: int, kv: int) -> Matrix:
+    """q_proj alternates each head's query and gate. Reorder it as queries, keys, values, gates."""
+    both = scope.weight("q_proj.weight", 2 * heads * dim, scope.hidden)
+    parts = [both.rows(index * dim, (index + 1) * dim) for index in range(2 * heads)]
+    keys, values = (scope.weight(f"{name}_proj.weight", kv, scope.hidden) for name in "kv")
+    return scope.ops.matrix([*parts[0::2], keys, values, *parts[1::2]])
