@@ -33,3 +33,11 @@ def split():
     with Server(*flags, *SMALL_CACHE) as server:
         yield server
         assert "Traceback" not in server.output, server.output
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("EKIDEN_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped: {report.longrepr[-1]}"
+    return report

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from functools import cached_property
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden.options import DEFAULT_MODEL
 
@@ -31,6 +33,11 @@ def wait_for(condition, what, seconds=20):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -41,14 +48,20 @@ def is_alive(process):
 class Server:
     """`with Server("--prefill", 1, "--decode", 1) as server:` is ready inside, and gone after."""
 
-    def __init__(self, *flags, model=DEFAULT_MODEL, api_key=None, env=None):
+    def __init__(self, *flags, model=DEFAULT_MODEL, api_key=None, env=None, command=None):
         self.api_key = api_key
         self.url = None
         self._descendants = set()
         self._log = tempfile.NamedTemporaryFile(prefix="ekiden-", suffix=".log")  # noqa: SIM115
         environment = os.environ | {"EKIDEN_API_KEY": api_key or ""} | (env or {})
         self.process = subprocess.Popen(
-            [*EKIDEN, "serve", str(model), "--port", "0", *map(str, flags)],
+            [
+                *EKIDEN,
+                *([command] if command else ["serve", str(model)]),
+                "--port",
+                "0",
+                *map(str, flags),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -118,6 +131,13 @@ class Server:
 
     def status(self):
         return self.http.get("/status").raise_for_status().json()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"There is no metric {name}."
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
     def worker(self, role=None):
         """The status of the first worker, or the first with this role."""

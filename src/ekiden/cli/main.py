@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    from ekiden.cli import bench, serve
+    from ekiden.cli import bench, route, serve, simulate
 
     parser = argparse.ArgumentParser(
         prog="ekiden",
@@ -40,9 +40,9 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ekiden {ekiden.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in {"serve": serve, "bench": bench}.items():
+    for command in (serve, route, bench, simulate):
         subparser = commands.add_parser(
-            name,
+            command.__name__.rpartition(".")[2],
             help=command.__doc__,
             description=command.__doc__,
             epilog=command.EXAMPLES,

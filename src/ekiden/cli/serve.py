@@ -1,13 +1,13 @@
 """Serve a model behind OpenAI's API."""
 
 import argparse
-import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ekiden.cli.flags import add_flags, read_options
 from ekiden.cli.hosting import Host, say
-from ekiden.options import DEFAULT_MODEL, Options, flag, make_options
+from ekiden.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
     from ekiden.server.frontend import Frontend
@@ -19,42 +19,6 @@ EXAMPLES = """examples:
   ekiden serve --role prefill --port 8100    one worker, for a router started elsewhere
 """
 
-# Heading: {field of Options: (type or choices, placeholder, help)}.
-_FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
-    "HTTP": {
-        "host": (str, "HOST", "the address to listen on"),
-        "port": (int, "PORT", "the port to listen on; 0 picks a free one"),
-        "api_key": (str, "KEY", "required on every route but /health (default: $EKIDEN_API_KEY)"),
-        "served_model_name": (str, "NAME", "the name that clients ask for (default: MODEL)"),
-        "max_queued_requests": (int, "N", "prompts in progress beyond this many get a 429"),
-        "drain_seconds": (float, "S", "how long running requests may go on after SIGTERM"),
-    },
-    "workers": {
-        "prefill": (int, "N", "start this many prefill workers"),
-        "decode": (int, "N", "start this many decode workers"),
-        "role": (("prefill", "decode", "both"), None, "be one worker for an outside router"),
-        "threads": (int, "N", "for each engine (default: the cores, divided among the engines)"),
-        "advertise_host": (str, "HOST", "the address at which other hosts reach this worker"),
-        "min_remote_prefill_tokens": (
-            int,
-            "N",
-            "with fewer uncached tokens, the decoder prefills; 0 always hands off",
-        ),
-        "lease_seconds": (float, "S", "how long an exported cache is kept without a renewal"),
-        "transfer_timeout_seconds": (float, "S", "a slower transfer gives way to a recompute"),
-        "worker_timeout_seconds": (float, "S", "a worker that is silent for this long is failed"),
-    },
-    "each engine": {
-        "dtype": (("auto", "float32"), None, "auto keeps the checkpoint's precision"),
-        "max_model_len": (int, "N", "most tokens in prompt and answer (default: the model's)"),
-        "max_num_seqs": (int, "N", "most sequences that run at once"),
-        "max_num_batched_tokens": (int, "N", "most tokens in one step"),
-        "block_size": (int, "N", "tokens in a cache block"),
-        "kv_cache_memory_bytes": (str, "SIZE", "like 512M or 4GiB (default: from free memory)"),
-        "enable_prefix_caching": (bool, None, "reuse earlier prompts' cache (default: on)"),
-    },
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -63,24 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})",
     )
-    defaults = Options()
-    for heading, flags in _FLAGS.items():
-        group = parser.add_argument_group(heading)
-        for name, (kind, placeholder, text) in flags.items():
-            if kind is bool:
-                group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
-                continue
-            if default := getattr(defaults, name):
-                text += f" (default: {default})"
-            accepted: dict[str, Any] = {"choices" if isinstance(kind, tuple) else "type": kind}
-            group.add_argument(flag(name), metavar=placeholder, help=text, **accepted)
+    add_flags(parser, Options.__struct_fields__)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {name: getattr(arguments, name, None) for name in Options.__struct_fields__}
-    if given["api_key"] is None:
-        given["api_key"] = os.environ.get("EKIDEN_API_KEY") or None
-    options = make_options(**{name: value for name, value in given.items() if value is not None})
+    options = read_options(arguments)
     host = Host(options)
     host.serve(_open_frontend(options))
     return 0

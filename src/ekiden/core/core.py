@@ -76,7 +76,7 @@ class Core:
         if self._batch is not None:
             self._scheduler.admit(None)
         while self._batch is None and (self._lines.running or self._lines.waiting):
-            # A save holds its blocks only for a memory copy: sitting out costs less than preemption.
+            # A save holds blocks only for a memory copy: to sit out is cheaper than preemption.
             batch = self._scheduler.choose(may_preempt=not self._stores.saving)
             if batch.slices:
                 self._batch = batch

@@ -60,7 +60,7 @@ def make_plan(
 
 
 def _cover(layout: Layout, stores: Mapping[str, Has], start: int, limit: int) -> list[Leg]:
-    legs = []
+    legs: list[Leg] = []
     while True:
         runs = (Leg(s, start, full_run(layout, has, start, limit)) for s, has in stores.items())
         leg = next((leg for leg in runs if leg.stop > start), None)

@@ -4,7 +4,6 @@ Failover needs no state from the lost worker: the prompt, the tokens delivered s
 seed determine the rest of the answer. A slow reader is parked and resumed in the same way.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,7 +49,7 @@ class Router:
     def __init__(self, config: RouterConfig) -> None:
         self.workers: dict[str, Worker] = {}
         self.jobs: dict[str, Job] = {}
-        self.totals: Counter[str] = Counter()
+        self.failovers = 0
         self._config = config
         self._timers = Timers()
         self._commands: list[RouterCommand] = []
@@ -122,7 +121,7 @@ class Router:
             self._retire(attempt)
         lost = [attempt for attempt in lost if not attempt.done]
         for job in dict.fromkeys(attempt.job for attempt in lost):
-            self.totals["failovers"] += 1
+            self.failovers += 1
             job.strikes += 1
             if job.strikes >= FATAL_STRIKES:
                 text = f"{job.strikes} workers in a row were lost while serving this request."

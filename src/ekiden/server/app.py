@@ -14,10 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ekiden.errors import EkidenError, UnavailableError
 from ekiden.protocol.status import WorkerStatus
-from ekiden.server import checks
+from ekiden.server import checks, metrics
 from ekiden.server.body import read_body
 from ekiden.server.exchange import Exchange, check_model, json_response
 from ekiden.server.frontend import Frontend
+from ekiden.server.links import ENGINE_PORT_HEADER
 from ekiden.server.orders import read_chat, read_completion
 from ekiden.server.refusals import Refusal, refusal_for
 from ekiden.server.replies import ChatReply, CompletionReply
@@ -61,9 +62,20 @@ async def show_model(request: Request, name: str) -> Response:
 
 @routes.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    if not _frontend(request).fleet.ready:
+    fleet = _frontend(request).fleet
+    if not fleet.ready:
         raise UnavailableError("No worker is ready to serve. Try again shortly.")
-    return json_response({"status": "ok"})
+    response = json_response({"status": "ok"})
+    if fleet.engine_port is not None:
+        response.headers[ENGINE_PORT_HEADER] = str(fleet.engine_port)
+    return response
+
+
+@routes.get("/metrics")
+async def show_metrics(request: Request) -> Response:
+    frontend = _frontend(request)
+    scrape = await frontend.fleet.scrape(frontend.model)
+    return Response(scrape.render(), media_type=metrics.CONTENT_TYPE)
 
 
 @routes.get("/status")

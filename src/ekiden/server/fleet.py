@@ -18,7 +18,9 @@ from ekiden.protocol.tickets import Ticket
 from ekiden.routing.events import Deliver, Discard, Hangup, RouterEvent, Start, Stop
 from ekiden.routing.router import Router, RouterConfig
 from ekiden.server.links import WorkerLink
+from ekiden.server.metrics import Latencies, Scrape
 from ekiden.server.streams import Stream
+from ekiden.wire import addresses
 
 DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
 
@@ -41,6 +43,7 @@ class Fleet:
                 worker_timeout_seconds=options.worker_timeout_seconds,
             )
         )
+        self._latencies = Latencies()
         self._streams: dict[str, Stream] = {}
         self._events: deque[RouterEvent] = deque()
         self._turning = False
@@ -84,8 +87,10 @@ class Fleet:
         return min(info.cache_tokens for info in self._infos())
 
     @property
-    def failovers(self) -> int:
-        return self._router.totals["failovers"]
+    def engine_port(self) -> int | None:
+        """Where a router reaches our engine, if we are a single worker and no router."""
+        address = None if self._options.decode else next(iter(self.workers.values())).address
+        return addresses.split(address)[1] if address else None
 
     def submit(self, requests: Sequence[Request]) -> Stream:
         """Start all of the requests, or none."""
@@ -99,9 +104,12 @@ class Fleet:
                 "prompt",
             )
         if len(self._router.jobs) + len(requests) > limit:
+            self._latencies.refuse(len(requests))
             raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
         stream = Stream(requests, self._tell)
-        self._streams.update((request.id, stream) for request in requests)
+        for request in requests:
+            self._streams[request.id] = stream
+            self._latencies.start(request.id, time.monotonic())
         self._tell(*map(Start, requests))
         return stream
 
@@ -110,6 +118,13 @@ class Fleet:
 
     async def status(self) -> list[WorkerStatus]:
         return await asyncio.gather(*(worker.status() for worker in self.workers.values()))
+
+    async def scrape(self, model: str) -> Scrape:
+        workers, router = await self.status(), self._router
+        block_size = self._infos()[0].fingerprint.block_size
+        return Scrape(
+            model, block_size, self._latencies, workers, len(router.jobs), router.failovers
+        )
 
     def _infos(self) -> list[EngineInfo]:
         if infos := [worker.info for worker in self.workers.values() if worker.info is not None]:
@@ -134,11 +149,13 @@ class Fleet:
             event = self._events.popleft()
             self._router.handle(event, now)
             if isinstance(event, Stop):
+                self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
                 touched.add(event.id)
         outgoing: dict[str, list[Message]] = {}
         for command in self._router.plan(now):
             match command:
                 case Deliver(message):
+                    self._latencies.observe(message, now)
                     self._streams[message.id].put(message)
                     touched.add(message.id)
                 case Send(name, sent):
@@ -150,8 +167,9 @@ class Fleet:
         for name, messages in outgoing.items():
             self.workers[name].send(messages)
         for name in touched:
-            if name not in self._router.jobs:
-                self._streams.pop(name, None)
+            if name in self._streams and name not in self._router.jobs:
+                del self._streams[name]
+                self._latencies.end(name, now)
         if self._alarm is not None:
             self._alarm.cancel()
         if (deadline := self._router.next_deadline()) is not None:

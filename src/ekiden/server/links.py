@@ -5,11 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from ekiden.protocol.events import Disconnected, Received
-from ekiden.protocol.messages import Message, Ping, Pong
+from ekiden.protocol.messages import Describe, Message, ModelFiles, Ping, Pong
 from ekiden.protocol.status import EngineInfo, EngineStatus, WorkerStatus
 from ekiden.routing.events import Connected, RouterEvent
 from ekiden.wire.link import Link
 
+ENGINE_PORT_HEADER = "Ekiden-Engine-Port"  # on a worker's /health, for `ekiden route`
 RECONNECT_SECONDS = (0.05, 1.0)  # the first wait, doubled up to the second
 STATUS_WAIT_SECONDS = 1.0
 
@@ -28,6 +29,7 @@ class WorkerLink:
         self._locate = locate
         self._link: Link | None = None
         self._status = EngineStatus()
+        self._files: asyncio.Future[ModelFiles] | None = None
         self._ping_serial = 0
         self._answers: dict[int, asyncio.Event] = {}
 
@@ -78,6 +80,18 @@ class WorkerLink:
         pid = self.info.pid if healthy and self.info else None
         return WorkerStatus(self.name, self.role, pid, healthy, self._status)
 
+    async def describe(self) -> ModelFiles:
+        while True:
+            await self.connected.wait()
+            assert self._link is not None
+            self._files = files = asyncio.Future[ModelFiles]()
+            self.send([Describe()])
+            await asyncio.wait([files, self._link.closed], return_when=asyncio.FIRST_COMPLETED)
+            self._files = None
+            if files.done():
+                return files.result()
+            await asyncio.sleep(RECONNECT_SECONDS[0])
+
     def _events(self, messages: list[Message]) -> list[RouterEvent]:
         events: list[RouterEvent] = []
         for message in messages:
@@ -88,6 +102,8 @@ class WorkerLink:
                 self.connected.set()
                 events.append(Connected(self.name, self.role, message))
                 continue
+            if isinstance(message, ModelFiles) and self._files and not self._files.done():
+                self._files.set_result(message)
             if isinstance(message, Pong):
                 self._status = message.status
                 if answered := self._answers.get(message.serial):

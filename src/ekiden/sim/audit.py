@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ekiden.core.context import Config
 from ekiden.core.core import Core
-from ekiden.protocol.messages import Message, Offer, Release, Submit
+from ekiden.protocol.messages import Confirmed, Message, Offer, OpId, Release, Submit
 from ekiden.protocol.requests import Exported, Failed, Generate, Output
 from ekiden.protocol.tickets import LeaseId, Ticket, is_authentic
 from ekiden.sim.world import BrokenPromiseError
@@ -20,6 +20,7 @@ class Audit:
         self._open: dict[tuple[str, str], set[int]] = {}
         self._owed: dict[LeaseId, None] = {}
         self._released: set[LeaseId] = set()
+        self._unanswerable: set[OpId] = set()
 
     def received(self, link: str, message: Message) -> None:
         ticket: Ticket | None = None
@@ -29,12 +30,18 @@ class Audit:
             self._open.setdefault((link, message.request.id), set(choices))
         elif isinstance(message, Offer):
             ticket = message.ticket
+        elif (
+            isinstance(message, Release) and message.op and message.lease.boot != self._config.boot
+        ):
+            self._unanswerable.add(message.op)
         if ticket and is_authentic(ticket, self._config.cluster_key):
             self._owed[ticket.lease] = None
 
     def sent(self, link: str, message: Message) -> None:
         if isinstance(message, Release):
             self._released.add(message.lease)
+        if isinstance(message, Confirmed) and message.op in self._unanswerable:
+            self._fail("vouched for a lease from before its restart")
         if not isinstance(message, Output | Exported | Failed):
             return
         choices = self._open.get((link, message.id), set())

@@ -1,15 +1,18 @@
 """One life of an engine: a real core, with virtual compute and a virtual connector."""
 
+from functools import partial
+
 from ekiden.core.context import Config
 from ekiden.core.core import Core
-from ekiden.protocol.events import Event, Received, Send, StepDone
+from ekiden.protocol.events import Command, Event, Received, Send, StepDone, Transfer
+from ekiden.protocol.requests import Exported
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import Step
 from ekiden.sim.audit import Audit
 from ekiden.sim.connectors import Connectors, Shelves
 from ekiden.sim.model import DigestModel
-from ekiden.sim.network import End, Network
-from ekiden.sim.world import BrokenPromiseError, Process
+from ekiden.sim.network import LATE_SECONDS, End, Network
+from ekiden.sim.world import Action, BrokenPromiseError, Process
 
 
 class Engine(Process):
@@ -29,6 +32,7 @@ class Engine(Process):
             config.max_model_len,
             self.core.cache_tokens,
         )
+        self.on_crash: Action = self.kill
         self._network = network
         self._engines = engines
         self._connectors = Connectors(network, self, engines, shelves)
@@ -54,6 +58,7 @@ class Engine(Process):
                 self.audit.received(event.link, event.message)
             self.core.handle(event, now)
         for command in self.core.plan(now):
+            self._ambush(command)
             match command:
                 case Send():
                     self._send(command)
@@ -63,6 +68,16 @@ class Engine(Process):
                     self._connectors.obey(command)
         self.audit.check_blocks()
         self.wake_at(self.core.next_deadline(), self.tell)
+
+    def _ambush(self, command: Command) -> None:
+        """Outages at random times would seldom hit the few moments that matter most."""
+        world, rate = self.world, self._network.rates.ambush
+        if isinstance(command, Transfer):
+            if world.strikes("freeze during a read", rate):
+                world.after(0, partial(self.freeze, world.random.random() * LATE_SECONDS))
+        elif isinstance(command, Send) and isinstance(command.message, Exported):
+            if world.strikes("crash after a grant", rate):
+                self.later(0, self.on_crash)
 
     def _send(self, send: Send) -> None:
         self.audit.sent(send.link, send.message)

@@ -62,7 +62,7 @@ class _Run:
             world.run_until(world.now + 0.2)
         for engine in self._engines.values():
             engine.record()
-        world.counts["failover"] += self._front.router.totals["failovers"]
+        world.counts["failover"] += self._front.router.failovers
 
     def _unfinished(self) -> str | None:
         front = self._front
@@ -80,6 +80,11 @@ class _Run:
         config = draw_config(self._world.random, self._scenario, name, f"boot-{self._boots}")
         self._world.note(name, config)
         self._engines[name] = Engine(self._network, config, self._engines, self._shelves)
+        self._engines[name].on_crash = partial(self._restart, name, 0.0)
+
+    def _restart(self, name: str, seconds: float) -> None:
+        self._engines[name].kill()
+        self._world.after(seconds, partial(self._boot, name))
 
     def _outage(self) -> None:
         world, rng = self._world, self._world.random
@@ -92,8 +97,7 @@ class _Run:
             return
         world.fault(kind, engine.name)
         if kind == "restart":
-            engine.kill()
-            world.after(seconds, partial(self._boot, engine.name))
+            self._restart(engine.name, seconds)
         elif kind == "freeze":
             engine.freeze(seconds)
         elif kind == "partition":

@@ -22,6 +22,7 @@ class Rates:
     late: float
     repeated: float
     transfer: float
+    ambush: float  # an outage just as a ticket leaves or a transfer starts
     drift: float  # how far a clock's speed may be from the truth
     late_writes: bool  # transfers ignore a cancel, as NIXL's and Mooncake's do
 
@@ -53,6 +54,7 @@ def draw_scenario(rng: random.Random) -> Scenario:
             late=rate(0.02, 0.1),
             repeated=rate(0.05, 0.3),
             transfer=rate(0.03, 0.2),
+            ambush=rate(0.15),
             drift=rate(0.01, 0.5),
             late_writes=rng.random() < 0.5,
         ),

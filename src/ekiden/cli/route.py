@@ -1,0 +1,50 @@
+"""Route requests over workers that were started by hand."""
+
+import argparse
+
+from ekiden.cli.flags import add_flags, read_options
+from ekiden.cli.hosting import Host
+
+EXAMPLES = """example:
+  ekiden serve --role prefill --port 8100
+  ekiden serve --role decode --port 8200
+  ekiden route --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200
+
+The router and every worker need the same cluster key: set EKIDEN_CLUSTER_KEY on each host.
+"""
+
+_FIELDS = (
+    "host",
+    "port",
+    "api_key",
+    "served_model_name",
+    "max_queued_requests",
+    "drain_seconds",
+    "min_remote_prefill_tokens",
+    "worker_timeout_seconds",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for role in ("prefill", "decode"):
+        parser.add_argument(
+            f"--{role}",
+            dest=f"{role}_urls",
+            action="append",
+            default=[],
+            required=role == "decode",
+            metavar="URL",
+            help=f"a {role} worker; repeat the flag for each",
+        )
+    add_flags(parser, _FIELDS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    urls = {"prefill": arguments.prefill_urls, "decode": arguments.decode_urls}
+    options = read_options(arguments, **{role: len(group) for role, group in urls.items()})
+    host = Host(options)
+
+    from ekiden.cluster.remote import attach
+
+    host.serve(attach(options, urls))
+    return 0

@@ -1,0 +1,78 @@
+"""A deployment of workers that someone else started, and that may come and go."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from ekiden.errors import EkidenError
+from ekiden.options import Options
+from ekiden.protocol.messages import TEXT_FILES, ModelFiles
+from ekiden.server.fleet import Fleet
+from ekiden.server.frontend import Frontend
+from ekiden.server.links import ENGINE_PORT_HEADER, WorkerLink
+from ekiden.server.tokenizer import Tokenizer
+from ekiden.wire import addresses
+from ekiden.wire.handshake import TIMEOUT_SECONDS
+from ekiden.wire.keys import cluster_key
+
+
+@asynccontextmanager
+async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIterator[Frontend]:
+    """Yield once the first worker has been reached. `urls` has the workers of each role."""
+    parsed = {role: list(map(_parse, texts)) for role, texts in urls.items()}
+    everyone = [url for group in parsed.values() for url in group]
+    if repeated := next((url for url in everyone if everyone.count(url) > 1), None):
+        raise EkidenError(f"The worker {repeated} is listed twice. Give each one role.")
+    async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, trust_env=False) as http:
+        workers = [
+            WorkerLink(f"{role}-{number}", role, partial(_locate, http, url))
+            for role, group in parsed.items()
+            for number, url in enumerate(group)
+        ]
+        async with Fleet(workers, options, cluster_key()) as fleet:
+            model = await _first_description(workers)
+            # The router's host need not have the model: the tokenizer comes from a worker.
+            with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
+                for name in model.files.keys() & TEXT_FILES:
+                    Path(folder, name).write_bytes(model.files[name])
+                tokenizer = await asyncio.to_thread(Tokenizer, Path(folder))
+            yield Frontend(options.served_model_name or model.name, fleet, tokenizer)
+
+
+def _parse(text: str) -> httpx.URL:
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 2**16:
+        raise EkidenError(f"{text!r} is not a worker's URL. Write it like http://host:8100.")
+    return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"), userinfo=b"")
+
+
+async def _locate(http: httpx.AsyncClient, url: httpx.URL) -> str:
+    """The address of the engine behind a worker's URL. It changes whenever the engine restarts."""
+    try:
+        response = await http.head(f"{url}/health")
+    except httpx.HTTPError as error:
+        raise ConnectionError(f"{url} does not answer ({type(error).__name__})") from None
+    port = response.headers.get(ENGINE_PORT_HEADER, "")
+    if response.status_code == 503:
+        raise ConnectionError(f"{url} is not ready yet")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5):
+        raise ConnectionError(f"{url} is not a single worker from `ekiden serve --role`")
+    return addresses.join(url.host, int(port))
+
+
+async def _first_description(workers: Sequence[WorkerLink]) -> ModelFiles:
+    asking = [asyncio.create_task(worker.describe()) for worker in workers]
+    try:
+        done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in asking:
+            task.cancel()

@@ -1,0 +1,116 @@
+"""A supervised fleet of real processes, whose workers die and freeze."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import chaos, tiny_models
+from tests.support.servers import Server, wait_for
+
+PROMPT = list(range(100, 160))
+LONG = {"max_tokens": 900, "seed": 3, "temperature": 1, "logprobs": 1, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    flags = ("--prefill", 1, "--decode", 1, "--worker-timeout-seconds", 1)
+    limits = ("--kv-cache-memory-bytes", "16M", "--max-queued-requests", 4)
+    with Server(*flags, *limits, model=tiny_models.cached("llama")) as server:
+        yield server
+        assert "Traceback" not in server.output, server.output
+
+
+@pytest.fixture(autouse=True)
+def healed(fleet):
+    yield
+    wait_for(lambda: all(w["healthy"] for w in fleet.status()["workers"]), fleet.status, 90)
+    fleet.wait_idle()
+
+
+def test_a_stream_goes_on_unchanged_when_its_decoder_is_killed(fleet):
+    expected = fleet.complete(PROMPT, **LONG)["choices"]
+    before, failovers = fleet.worker("decode"), fleet.metric("ekiden_failovers_total")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(fleet.complete, PROMPT, **LONG)
+        wait_for(
+            lambda: fleet.worker("decode")["generated_tokens"] > before["generated_tokens"],
+            "a token",
+        )
+        os.kill(before["pid"], signal.SIGKILL)
+        assert reply.result()["choices"] == expected
+    assert fleet.metric("ekiden_failovers_total") == failovers + 1
+    assert 0 < fleet.worker("prefill")["generated_tokens"] < LONG["max_tokens"]
+    wait_for(lambda: fleet.worker("decode")["pid"] not in (None, before["pid"]), "a restart", 90)
+
+
+def test_a_frozen_prefiller_costs_a_recompute_and_is_replaced(fleet):
+    expected = fleet.complete(PROMPT, cache_salt="before")["choices"]
+    pid, computed = (
+        fleet.worker("prefill")["pid"],
+        fleet.worker("decode")["prompt_tokens"]["computed"],
+    )
+    os.kill(pid, signal.SIGSTOP)
+    assert fleet.complete(PROMPT, cache_salt="during")["choices"] == expected
+    assert fleet.worker("decode")["prompt_tokens"]["computed"] == computed + len(PROMPT)
+    assert fleet.metric("ekiden_worker_up", role="prefill") == 0
+    wait_for(lambda: fleet.worker("prefill")["pid"] not in (None, pid), "a replacement", 90)
+    assert fleet.complete(PROMPT, cache_salt="after")["choices"] == expected
+    assert fleet.worker("prefill")["prompt_tokens"]["computed"] == len(PROMPT) - 1
+
+
+def test_requests_wait_for_a_restart_and_those_beyond_the_queue_get_429(fleet):
+    expected = fleet.complete(PROMPT)["choices"]
+    for worker in fleet.status()["workers"]:
+        os.kill(worker["pid"], signal.SIGKILL)
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(fleet.complete, PROMPT) for _ in range(4)]
+        wait_for(lambda: fleet.metric("ekiden_requests_in_progress") == 4, "a full queue")
+        refused = fleet.http.post("/v1/completions", json={"prompt": PROMPT})
+        assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
+        assert [reply.result()["choices"] for reply in replies] == [expected] * 4
+    assert fleet.metric("ekiden_requests_total", outcome="overloaded") == 1
+
+
+def test_a_slow_reader_holds_no_blocks_and_is_resumed_when_it_reads(fleet):
+    body = LONG | {"prompt": PROMPT, "max_tokens": 2000, "n": 12, "logprobs": 20, "stream": True}
+    generated = fleet.metric("ekiden_generated_tokens_total")
+    with fleet.http.stream("POST", "/v1/completions", json=body) as response:
+        wait_for(lambda: fleet.metric("ekiden_generated_tokens_total") > generated, "a token")
+        fleet.wait_idle(seconds=120)
+        parked = fleet.metric("ekiden_generated_tokens_total")
+        assert parked - generated < 12 * 2000
+        assert fleet.metric("ekiden_requests_in_progress") == 1
+        assert fleet.complete(PROMPT, max_tokens=1)["usage"]["completion_tokens"] == 1
+        for _ in response.iter_bytes(2**20):
+            if fleet.metric("ekiden_generated_tokens_total") > parked + 1:
+                break
+        else:
+            pytest.fail("The stream was not resumed.")
+
+
+def test_metrics_follow_a_request_under_our_names_and_vllms(fleet):
+    names = {
+        "ekiden_time_to_first_token_seconds_count": 1,
+        "ekiden_inter_token_latency_seconds_count": 4,
+        "ekiden_e2e_request_latency_seconds_count": 1,
+        "ekiden_generated_tokens_total": 5,
+        "ekiden_handoffs_total": 1,
+        "ekiden_prompt_tokens_total": 2 * len(PROMPT) - 1,
+    }
+    fleet.complete(PROMPT, cache_salt="so that each metric exists")
+    before = {name: fleet.metric(name) for name in names}
+    fleet.complete(PROMPT, cache_salt="metrics", max_tokens=5, ignore_eos=True)
+    assert {name: fleet.metric(name) - before[name] for name in names} == names
+    assert fleet.metric("vllm:cache_config_info", block_size="16", model_name=fleet.model) == 1
+    with fleet.abandon(LONG | {"prompt": PROMPT, "max_tokens": 4000}):
+        wait_for(lambda: fleet.metric("vllm:num_requests_running") == 1, "a running request")
+        assert 0 < fleet.metric("vllm:kv_cache_usage_perc") < 1
+        assert fleet.metric("vllm:num_requests_waiting") == 0
+
+
+def test_a_short_chaos_run_changes_no_answer_and_strands_nothing():
+    report = chaos.run(count=300, interval=1.0)
+    assert report["killed"]
+    assert report["abandoned"]

@@ -1,0 +1,236 @@
+"""Workers started by hand: behind `ekiden route`, behind vllm-router, and among strangers."""
+
+import asyncio
+import os
+import random
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from ekiden.protocol.messages import Ping, Submit
+from ekiden.wire import framing, handshake
+from ekiden.wire.link import Link
+from tests.support import tiny_models
+from tests.support.rig import generate
+from tests.support.servers import EKIDEN, Server, free_port, wait_for
+
+PROMPT = list(range(100, 160))
+SEEDED = {"temperature": 1, "seed": 3, "logprobs": 1}
+
+
+def start_worker(role, *flags):
+    flags = ("--role", role, "--threads", 1, "--kv-cache-memory-bytes", "16M", *flags)
+    return Server(*flags, "--served-model-name", "tiny", model=tiny_models.cached("llama"))
+
+
+@pytest.fixture(scope="module")
+def workers():
+    first, second = start_worker("prefill", "--lease-seconds", 2), start_worker("decode")
+    with first as prefiller, second as decoder:
+        yield prefiller, decoder
+        for worker in (prefiller, decoder):
+            assert "Traceback" not in worker.output, worker.output
+
+
+def computed(worker):
+    return worker.worker()["prompt_tokens"]["computed"]
+
+
+def export(prefiller, **fields):
+    reply = prefiller.complete(PROMPT, kv_transfer_params={"do_remote_decode": True}, **fields)
+    return reply["kv_transfer_params"]
+
+
+def healthy(router):
+    return [worker["healthy"] for worker in router.status()["workers"]]
+
+
+def test_a_router_hands_off_between_workers_that_come_and_go(workers):
+    prefiller, decoder = workers
+    port, long = free_port(), SEEDED | {"max_tokens": 900, "ignore_eos": True}
+    flags = ("--prefill", prefiller.url, "--decode", f"127.0.0.1:{port}/v1/")
+    expected = decoder.complete(PROMPT, **long)["choices"]
+    with Server(*flags, command="route") as router:
+        assert (router.model, healthy(router)) == ("tiny", [True, False])
+        messages = [{"role": "user", "content": "The router has no copy of the model."}]
+        ours, theirs = (
+            server.client.chat.completions.create(
+                model="tiny", messages=messages, seed=1, max_tokens=8
+            )
+            for server in (router, decoder)
+        )
+        assert ours.choices == theirs.choices
+
+        with start_worker("decode", "--port", port) as latecomer, ThreadPoolExecutor() as pool:
+            wait_for(lambda: all(healthy(router)), router.status)
+            reply = pool.submit(router.complete, PROMPT, **long)
+            wait_for(lambda: latecomer.worker()["generated_tokens"], "a token")
+            assert computed(latecomer) == 1
+            latecomer.process.send_signal(signal.SIGTERM)
+            assert reply.result()["choices"] == expected
+            assert latecomer.wait_gone() == 0
+        assert router.metric("ekiden_failovers_total") == 0  # it drained
+        assert router.complete(PROMPT, **long)["choices"] == expected
+        router.wait_idle()
+
+
+def test_a_router_with_another_key_is_told_so_and_serves_nothing(workers):
+    env, port = {"EKIDEN_CLUSTER_KEY": "not the key that the workers have"}, free_port()
+    router = Server("--decode", workers[1].url, "--port", port, command="route", env=env)
+    try:
+        wait_for(lambda: "cluster key differs" in router.output, lambda: router.output)
+        assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
+    finally:
+        router.stop()
+
+
+@pytest.mark.parametrize(
+    ("urls", "complaint"),
+    [
+        (["ftp://127.0.0.1"], "not a worker's URL"),
+        (["127.0.0.1:1", "http://127.0.0.1:1/"], "twice"),
+    ],
+)
+def test_a_bad_worker_url_gets_one_line(urls, complaint):
+    command = [*EKIDEN, "route", "--port", "0", *(f"--decode={url}" for url in urls)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert complaint in result.stderr
+
+
+def test_the_openai_client_gets_exact_answers_through_vllm_router(workers):
+    prefiller, decoder = workers
+    port = free_port()
+    command = [
+        *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
+        *("--host", "127.0.0.1", "--port", str(port), "--kv-connector", "nixl"),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
+        *("--prefill", prefiller.url, "--decode", decoder.url, "--policy", "round_robin"),
+        *("--worker-startup-check-interval", "1"),
+    ]
+    http = openai.DefaultHttpxClient(trust_env=False)
+    routed = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=http)
+
+    def ready():
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+    def ask(client):
+        fields = {"model": "tiny", "max_tokens": 12, "seed": 5}
+        messages = [{"role": "user", "content": "Who carries the sash on the last leg?"}]
+        text = client.completions.create(prompt="The first runner sets off", logprobs=2, **fields)
+        chunks = client.chat.completions.create(messages=messages, stream=True, **fields)
+        return text.choices, "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
+
+    with ExitStack() as stack:
+        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+        stack.callback(process.kill)
+        wait_for(ready, "vllm-router", 60)
+        before = decoder.worker()
+        answers = ask(routed)
+    assert decoder.worker()["handoffs"]["loaded"] == before["handoffs"].get("loaded", 0) + 2
+    assert computed(decoder) == before["prompt_tokens"]["computed"] + 2
+    assert answers == ask(prefiller.client)
+    prefiller.wait_idle()
+
+
+def test_a_retried_hand_off_and_an_expired_one_give_the_right_answer(workers):
+    prefiller, decoder = workers
+    expected = prefiller.complete(PROMPT, **SEEDED)["choices"]
+    spent, late = export(prefiller, cache_salt="spent"), export(prefiller, cache_salt="late")
+    stale = decoder.worker()["handoffs"].get("stale", 0)
+    for _ in range(2):
+        reply = decoder.complete(PROMPT, kv_transfer_params=spent, cache_salt="spent", **SEEDED)
+        assert reply["choices"] == expected
+        prefiller.complete("The secret word is sash.")
+    prefiller.wait_idle()  # nobody came for the other ticket, and nothing woke the worker but time
+    reply = decoder.complete(PROMPT, kv_transfer_params=late, cache_salt="late", **SEEDED)
+    assert reply["choices"] == expected
+    assert decoder.worker()["handoffs"]["stale"] == stale + 2
+
+
+def test_a_ticket_that_names_another_address_makes_the_worker_connect_nowhere(workers):
+    prefiller, decoder = workers
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        params = export(prefiller, cache_salt="bait")
+        params["tickets"][0]["address"] = f"127.0.0.1:{bait.getsockname()[1]}"
+        reply = decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="bait")
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+    assert reply["choices"] == prefiller.complete(PROMPT)["choices"]
+    assert decoder.worker()["handoffs"]["forged"] == 1
+
+
+def engine_ports(worker):
+    sockets = psutil.Process(worker.worker()["pid"]).net_connections()
+    listening = [s.laddr for s in sockets if s.status == psutil.CONN_LISTEN]
+    assert [address.ip for address in listening] == ["127.0.0.1"] * 2
+    return [address.port for address in listening]
+
+
+def converse(port, data):
+    """Send bytes, and return all that comes back."""
+    reply = b""
+    with socket.create_connection(("127.0.0.1", port), 20) as sock, suppress(ConnectionError):
+        sock.sendall(data)
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+        while chunk := sock.recv(2**16):
+            reply += chunk
+    return reply
+
+
+def test_a_peer_without_the_key_can_neither_read_blocks_nor_submit_work(workers):
+    prefiller, _ = workers
+    prefiller.complete(PROMPT)
+    before = computed(prefiller)
+    opening = handshake.Handshake(b"a guess", b"", dialled=True).greeting + bytes(
+        handshake.PROOF_BYTES
+    )
+    work, read = framing.encode([Submit(generate("a", PROMPT[::-1]))]), struct.pack("<3I", 1, 0, 0)
+    for port in engine_ports(prefiller):
+        for data in (work, read, opening + work, opening + read):
+            assert len(converse(port, data)) <= len(opening)
+    assert computed(prefiller) == before
+
+
+def test_garbage_and_idle_connections_on_every_port_harm_nothing(workers):
+    prefiller, decoder = workers
+    rng, pid, ports = random.Random(0), prefiller.worker()["pid"], engine_ports(prefiller)
+    for port in (*ports, httpx.URL(prefiller.url).port):
+        for size in (0, 1, 31, 32, 64, 5000, 2**20):
+            converse(port, rng.randbytes(size))
+            converse(port, b"ekiden\x00\x01" + rng.randbytes(size))
+    with ExitStack() as stack:
+        for port in ports * (handshake.MAX_STRANGERS + 20):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        before, params = computed(decoder), export(prefiller, cache_salt="siege")
+        decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="siege")
+    assert (computed(decoder), prefiller.worker()["pid"]) == (before + 1, pid)
+
+
+def test_a_key_holder_that_sends_nonsense_loses_only_its_own_link(workers):
+    prefiller, _ = workers
+    port = prefiller.http.get("/health").headers["Ekiden-Engine-Port"]
+
+    async def misbehave():
+        key = os.environ["EKIDEN_CLUSTER_KEY"].encode()
+        link = Link.dial(f"127.0.0.1:{port}", key, lambda _: None)
+        await link.trusted
+        link.send([Submit(generate("a", PROMPT, max_tokens=4000)), Ping("not a number")])
+        return await asyncio.wait_for(link.closed, 20)
+
+    assert asyncio.run(misbehave()) == "it closed the connection"
+    prefiller.wait_idle()
+    assert prefiller.complete(PROMPT)["choices"]

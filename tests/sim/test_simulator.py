@@ -1,0 +1,131 @@
+import os
+import subprocess
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from ekiden.cache.ledger import Ledger
+from ekiden.cli.main import main
+from ekiden.core.debts import Debts
+from ekiden.core.leases import Leases
+from ekiden.core.loads import Loads
+from ekiden.core.transfers import Transfers
+from ekiden.routing.jobs import Job
+from ekiden.sim.run import simulate
+from tests.support.servers import EKIDEN
+
+
+def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
+    counts = Counter()
+    for seed in range(400):
+        verdict = simulate(seed)
+        assert verdict.failure is None, f"ekiden simulate --seed {seed}: {verdict.failure}"
+        counts += verdict.counts
+    expected = {
+        *("exact answer", "failover", "preemption", "abort", "slow reader", "late write"),
+        *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
+        *(f"{kind} message" for kind in ("lost", "late", "repeated")),
+        *(f"lease {end}" for end in ("released", "expired", "revoked")),
+        *(f"hand-off {end}" for end in ("loaded", "stale", "timed_out", "forged", "aborted")),
+        *(f"token from {source}" for source in ("tcp", "memory", "file")),
+    }
+    assert {name for name in expected if counts[name] < 10} == set()
+
+
+def test_a_trace_does_not_depend_on_the_hash_seed():
+    def trace(seed, hash_seed):
+        command = [*EKIDEN, "simulate", "--seed", str(seed)]
+        return subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": hash_seed})
+
+    traces = [trace(seed, "1") for seed in (6, 10, 17)]
+    assert traces == [trace(seed, "2") for seed in (6, 10, 17)]
+    assert len(set(traces)) == 3
+    assert all(b"StepDone" in lines for lines in traces)
+
+
+def wrap(monkeypatch, owner, name):
+    """Replace a method by a function that gets the original as its first argument."""
+    original = getattr(owner, name)
+    return lambda bug: monkeypatch.setattr(owner, name, lambda *args: bug(original, *args))
+
+
+def dropped_release(monkeypatch):
+    @wrap(monkeypatch, Debts, "close")
+    def _(close, debts, debt, outcome):
+        if outcome == "unneeded":
+            debt.paid = True
+            debts._context.timers.cancel(debt)
+        close(debts, debt, outcome)
+
+
+def no_validation_after_the_read(monkeypatch):
+    @wrap(monkeypatch, Loads, "settled")
+    def _(settled, loads, op, ok):
+        settled(loads, op, ok)
+        if op in loads._loads:
+            loads.confirmed(loads._loads[op].op)
+
+
+def free_during_a_write(monkeypatch):
+    @wrap(monkeypatch, Transfers, "abandon")
+    def _(abandon, transfers, op):
+        abandon(transfers, op)
+        transfers._context.ledger.drop_all(("quarantine", op))
+
+
+def last_token_twice(monkeypatch):
+    @wrap(monkeypatch, Loads, "_finish")
+    def _(finish, loads, sequence):
+        finish(loads, sequence)
+        if len(loads._layout.groups) == 1 and loads._layout.groups[0].kind == "state":
+            sequence.computed -= 1
+
+
+def reused_boot_id(monkeypatch):
+    monkeypatch.setattr(Leases, "_find", lambda leases, name: leases._live.get(name.serial))
+
+
+def admission_without_room(monkeypatch):
+    @wrap(monkeypatch, Ledger, "has_room")
+    def _(has_room, ledger, group, fresh, shared):
+        return has_room(ledger, group, fresh)
+
+
+def failover_with_another_seed(monkeypatch):
+    @wrap(monkeypatch, Job, "remainder")
+    def _(remainder, job, name, choices):
+        request = remainder(job, name, choices)
+        if getattr(request.goal, "output", None):
+            goal = replace(request.goal, sampling=replace(request.goal.sampling, seed=0))
+            return replace(request, goal=goal)
+        return request
+
+
+def lease_that_never_expires(monkeypatch):
+    monkeypatch.setattr(Leases, "renew", lambda leases, name: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (dropped_release, "no release sent"),
+        (no_validation_after_the_read, "the answer changed"),
+        (free_during_a_write, "write"),
+        (last_token_twice, "the answer changed"),
+        (reused_boot_id, "from before its restart"),
+        (admission_without_room, "a crash"),
+        (failover_with_another_seed, "the answer changed"),
+        (lease_that_never_expires, "blocks held by [('lease'"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_simulator_finds_a_planted_bug_and_prints_its_seed(monkeypatch, capsys, plant, symptom):
+    plant(monkeypatch)
+    assert main(["simulate", "--seeds", "5000"]) == 1
+    report = capsys.readouterr().err
+    assert symptom in report
+    replay = report.rpartition("Replay it with: ekiden ")[2].split()
+    assert main(replay) == 1
+    monkeypatch.undo()
+    assert main(replay) == 0
