@@ -81,6 +81,10 @@ def test_a_bad_flag_is_one_line(flags, complaint):
     assert complaint in one_line_error(*flags)
 
 
+def test_a_folder_that_is_no_checkpoint_is_one_line(tmp_path):
+    assert "no config.json" in one_line_error(tmp_path, "--port", 0)
+
+
 def test_an_unknown_architecture_is_one_line(default_folder, tmp_path):
     for path in default_folder.iterdir():
         if path.name != "config.json":

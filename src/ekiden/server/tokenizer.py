@@ -86,6 +86,11 @@ class Tokenizer:
 
 def _load(path: Path) -> tokenizers.Tokenizer:
     if not path.is_file():
+        if not path.with_name("config.json").is_file():
+            raise EkidenError(
+                f"{path.parent} has no config.json or tokenizer.json. "
+                "Give the folder of a checkpoint in Hugging Face's format."
+            )
         raise EkidenError(
             f"{path.parent} has no tokenizer.json. Load the tokenizer with transformers and "
             "call save_pretrained to write one."
