@@ -130,7 +130,8 @@ def test_the_openai_client_gets_exact_answers_through_vllm_router(workers):
         messages = [{"role": "user", "content": "Who carries the sash on the last leg?"}]
         text = client.completions.create(prompt="The first runner sets off", logprobs=2, **fields)
         chunks = client.chat.completions.create(messages=messages, stream=True, **fields)
-        return text.choices, "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
+        said = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+        return text.choices[0].text, said, text.choices[0].logprobs.token_logprobs
 
     with ExitStack() as stack:
         process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
@@ -140,7 +141,9 @@ def test_the_openai_client_gets_exact_answers_through_vllm_router(workers):
         answers = ask(routed)
     assert decoder.worker()["handoffs"]["loaded"] == before["handoffs"].get("loaded", 0) + 2
     assert computed(decoder) == before["prompt_tokens"]["computed"] + 2
-    assert answers == ask(prefiller.client)
+    *texts, scores = ask(prefiller.client)
+    # vllm-router parses and rewrites the JSON, which can move a double's last digit.
+    assert answers == (*texts, pytest.approx(scores, rel=1e-15, abs=0))
     prefiller.wait_idle()
 
 

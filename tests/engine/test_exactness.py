@@ -1,4 +1,4 @@
-"""Promise 1 on real kernels: every route gives the same tokens and log probabilities, bit for bit."""
+"""Promise 1 on real kernels: every route gives the very same tokens and log probabilities."""
 
 import random
 

@@ -45,7 +45,7 @@ class Node:
 
 
 class Rig:
-    """Commands wait in `pending` until `settle` carries out those that `withhold` does not match."""
+    """Commands wait in `pending` until `settle` carries out those that are not withheld."""
 
     def __init__(self, layout=DENSE):
         self.layout = layout

@@ -25,7 +25,7 @@ from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.wire import addresses
 
-DEFAULT_BATCHED_TOKENS = 256  # larger chunks are no faster on a CPU, and stall streams longer
+DEFAULT_BATCHED_TOKENS = 288  # larger chunks are no faster on a CPU, and stall streams longer
 
 
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:

@@ -72,11 +72,10 @@ class Engine(Process):
     def _ambush(self, command: Command) -> None:
         """Outages at random times would seldom hit the few moments that matter most."""
         world, rate = self.world, self._network.rates.ambush
-        if isinstance(command, Transfer):
-            if world.strikes("freeze during a read", rate):
+        match command:
+            case Transfer() if world.strikes("freeze during a read", rate):
                 world.after(0, partial(self.freeze, world.random.random() * LATE_SECONDS))
-        elif isinstance(command, Send) and isinstance(command.message, Exported):
-            if world.strikes("crash after a grant", rate):
+            case Send(_, Exported()) if world.strikes("crash after a grant", rate):
                 self.later(0, self.on_crash)
 
     def _send(self, send: Send) -> None:
