@@ -51,6 +51,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     block_size: int = 16
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
+    enable_speculation: bool = True
     threads: int | None = None  # for each engine
     min_remote_prefill_tokens: int | None = None
     max_queued_requests: int = 1024

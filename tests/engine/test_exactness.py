@@ -89,6 +89,8 @@ def check_every_route(folder, lengths):
 
     rig.start("D")
     assert serve("batched", local, together=True) == alone
+    rig.start("D", speculation_rows=64)
+    assert serve("speculated", local, together=True) == alone
     rig.start("D", max_num_batched_tokens=23)
     assert serve("chunked", local, together=True) == alone
     rig.start("P")
@@ -129,3 +131,18 @@ def test_every_route_gives_the_same_bits(model):
 
 def test_every_route_gives_the_same_bits_with_real_weights(default_folder):
     check_every_route(default_folder, LENGTHS)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_speculation_changes_no_token_whether_its_guesses_are_right_or_wrong(family, temperature):
+    rig, answers = RealRig(tiny_models.cached(family)), []
+    two_tokens = ((5, 60.0), (6, 60.0))
+    sampling = Sampling(1, temperature, frequency_penalty=0.2, logit_bias=two_tokens, logprobs=1)
+    for rows in (0, 12):
+        engine = rig.start("D", speculation_rows=rows)
+        request = generate(str(rows), range(40), 120, sampling)
+        rig.send("D", Submit(request))
+        answers.append(rig.answer(request))
+    assert answers[0] == answers[1]
+    assert min(engine.status.drafted_tokens.values()) > 5

@@ -24,6 +24,7 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
         counts += verdict.counts
     expected = {
         *("exact answer", "failover", "preemption", "abort", "slow reader", "late write"),
+        *("right guess", "wrong guess"),
         *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
         *(f"{kind} message" for kind in ("lost", "late", "repeated")),
         *(f"lease {end}" for end in ("released", "expired", "revoked")),

@@ -40,6 +40,7 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "block_size": (int, "N", "tokens in a cache block"),
         "kv_cache_memory_bytes": (str, "SIZE", "like 512M or 4GiB (default: from free memory)"),
         "enable_prefix_caching": (bool, None, "reuse earlier prompts' cache (default: on)"),
+        "enable_speculation": (bool, None, "guess tokens that repeat the context (default: on)"),
     },
 }
 

@@ -27,6 +27,7 @@ class Config:
     max_num_batched_tokens: int
     max_waiting: int
     prefix_caching: bool
+    speculation_rows: int = 0  # guesses may fill a step up to this many tokens
     lease_seconds: float
     transfer_timeout_seconds: float
 
@@ -38,6 +39,7 @@ class Totals:
     loaded: Counter[str] = field(default_factory=Counter)
     loaded_bytes: int = 0
     generated: int = 0
+    drafted: Counter[str] = field(default_factory=Counter)
     preemptions: int = 0
     handoffs: Counter[str] = field(default_factory=Counter)
     leases_ended: Counter[str] = field(default_factory=Counter)

@@ -1,6 +1,7 @@
 """The core's three calls, and the start and end of a request."""
 
 from ekiden.cache.pools import longest_sequence
+from ekiden.core.answers import write
 from ekiden.core.checks import objection
 from ekiden.core.context import Config, Context
 from ekiden.core.leases import Leases
@@ -21,7 +22,7 @@ from ekiden.protocol.events import (
     StepDone,
     Stuck,
 )
-from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output
+from ekiden.protocol.requests import Export, Exported, Failed, Finish, Generate, Output
 from ekiden.protocol.status import (
     BlockCounts,
     EngineStatus,
@@ -112,6 +113,7 @@ class Core:
             leases=len(self._leases),
             prompt_tokens=PromptTokens(totals.computed, totals.cached, dict(totals.loaded)),
             generated_tokens=totals.generated,
+            drafted_tokens=dict(totals.drafted),
             preemptions=totals.preemptions,
             handoffs=dict(totals.handoffs),
             leases_ended=dict(totals.leases_ended),
@@ -179,48 +181,39 @@ class Core:
 
     def _advance(self, sequence: Sequence, piece: Slice, result: SliceResult) -> None:
         context, request = self._context, sequence.request
-        end = sequence.computed = piece.start + len(piece.tokens)
+        end = piece.start + len(piece.tokens)
+        if sequence.scores is not None:
+            sequence.scores += result.scores
+        output = None
+        if sequence.goal is not None and piece.draw is not None:
+            output = write(sequence, sequence.goal, result)
+            end = len(sequence.tokens) - 1  # what wrong guesses wrote lies beyond this
+            context.totals.generated += len(output.tokens)
+            if guessed := piece.draw.drafts:
+                right = len(result.further)
+                sequence.drafter.learn(guessed, right)
+                context.totals.drafted.update(right=right, wrong=guessed - right)
+        sequence.computed = end
         context.totals.computed += max(min(end, len(request.prompt)) - piece.start, 0)
         sequence.counted = max(sequence.counted, end)
         if context.config.prefix_caching:
             self._stores.save(sequence.tables.publish(sequence.keys, piece.start, end))
         sequence.tables.trim(end)
-        if sequence.scores is not None:
-            sequence.scores += result.scores
-        if isinstance(request.goal, Generate):
-            if result.token is not None:
-                self._write(sequence, request.goal, result.token, result)
-        elif end == sequence.target:
-            self._close(sequence, "length")
-        elif request.goal.in_parts:
-            size = context.config.layout.block_size
-            finished = end - end % size
-            if finished > piece.start and (ticket := self._leases.grant(sequence, finished)):
-                context.send(sequence.link, Exported(request.id, ticket, final=False))
-
-    def _write(self, sequence: Sequence, goal: Generate, token: int, result: SliceResult) -> None:
-        finish: Finish | None = None
-        if token in goal.stop_tokens:
-            finish = "stop"
-        elif sequence.written + 1 == goal.max_tokens:
-            finish = "length"
-        output = Output(
-            id=sequence.request.id,
-            choice=sequence.choice,
-            position=sequence.written,
-            tokens=(token,),
-            logprobs=(result.logprob,) if result.logprob else (),
-            finish=finish,
-            cached_tokens=sequence.cached or 0,
-            prompt_logprobs=tuple(sequence.scores or ()),
-        )
-        sequence.scores = None
-        sequence.tokens.append(token)
-        self._context.totals.generated += 1
-        if finish:
+        if output and output.finish:
             self._close(sequence, output)
-        else:
-            self._context.send(sequence.link, output)
+        elif output:
+            context.send(sequence.link, output)
+        elif isinstance(request.goal, Export):
+            self._export(sequence, request.goal, piece.start)
+
+    def _export(self, sequence: Sequence, goal: Export, before: int) -> None:
+        finished = sequence.computed - sequence.computed % self._context.config.layout.block_size
+        if sequence.computed == sequence.target:
+            self._close(sequence, "length")
+        elif (
+            goal.in_parts and finished > before and (part := self._leases.grant(sequence, finished))
+        ):
+            self._context.send(sequence.link, Exported(sequence.request.id, part, final=False))
 
     def _abort(self, link: str, request: str, choice: int | None) -> None:
         for sequence in list(self._requests.get((link, request), {}).values()):

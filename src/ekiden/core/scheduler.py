@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from ekiden.cache.layout import Kind
 from ekiden.cache.ledger import Holder
 from ekiden.cache.prefix import in_ledger, resume_position
 from ekiden.core.context import Context
@@ -35,6 +38,9 @@ class Scheduler:
         self._lines = lines
         self._loads = loads
         self._snapshots = snapshots
+        # A wrong guess is simply overwritten in an attention cache, but it would spoil a state.
+        has_state = any(group.kind is Kind.STATE for group in self._config.layout.groups)
+        self._speculation_rows = 0 if has_state else self._config.speculation_rows
 
     def choose(self, may_preempt: bool) -> Batch:
         """Call only between steps. Those that hold memory go before those that wait for it."""
@@ -44,6 +50,7 @@ class Scheduler:
         for sequence in sorted(self._lines.running, key=lambda s: s.end - s.computed > 1):
             self._add(batch, sequence)
         self.admit(batch)
+        self._speculate(batch)
         for sequence, piece in batch.slices.items():
             position = piece.start + len(piece.tokens)
             if copies := self._snapshots.take(sequence, position, batch.holder):
@@ -119,6 +126,27 @@ class Scheduler:
         batch.slices[sequence] = _slice(sequence, start, end)
         if sequence.siblings and start == sequence.target:
             self._fork(batch, sequence)
+
+    def _speculate(self, batch: Batch) -> None:
+        """Fill a small step with guesses. It waits on the weights, so more rows cost little."""
+        used = self._config.max_num_batched_tokens - batch.budget
+        share = min(self._speculation_rows - used, batch.budget) // max(len(batch.slices), 1)
+        if share <= 0:
+            return
+        for sequence, piece in batch.slices.items():
+            goal, draw, end = sequence.goal, piece.draw, len(sequence.tokens)
+            if goal is None or draw is None or piece.score:
+                continue
+            # The same tokens must be banned in every row.
+            last = min(goal.min_tokens, goal.max_tokens) if draw.banned else goal.max_tokens
+            guess = sequence.drafter.guess(min(share, last - sequence.written - 1))
+            if guess := guess[: sequence.tables.grow(end + len(guess)) - end]:
+                batch.slices[sequence] = Slice(
+                    (*piece.tokens, *guess),
+                    piece.start,
+                    sequence.tables.view(),
+                    replace(draw, drafts=len(guess)),
+                )
 
     def _fork(self, batch: Batch, parent: Sequence) -> None:
         """Start the other choices from the parent's prefill. Any that has no room queues."""

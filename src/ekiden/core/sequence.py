@@ -6,6 +6,7 @@ from ekiden.cache.ledger import Key
 from ekiden.cache.prefix import KeyChain
 from ekiden.cache.tables import Tables
 from ekiden.core.context import Context
+from ekiden.core.drafts import Drafter
 from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
 from ekiden.protocol.requests import Generate, Logprob, Request
 
@@ -23,6 +24,7 @@ class Sequence:
         self.target = len(self.tokens) - 1
         self.keys = KeyChain(self.tokens, config.fingerprint, request.cache_salt)
         self.tables = Tables(config.layout, context.ledger, ("sequence", self.serial))
+        self.drafter = Drafter(self.tokens)
         self.phase = Phase.QUEUED
         self.computed = 0  # positions before this are valid in every group
         self.counted = 0  # prompt tokens before this are in the engine's totals

@@ -26,6 +26,7 @@ from ekiden.protocol.status import EngineInfo
 from ekiden.wire import addresses
 
 DEFAULT_BATCHED_TOKENS = 288  # larger chunks are no faster on a CPU, and stall streams longer
+SPECULATION_ROWS = 12  # beyond about this many, a row costs as much as a right guess saves
 
 
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
@@ -63,6 +64,7 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         max_num_batched_tokens=options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
         max_waiting=4 * options.max_queued_requests,  # several routers may share one worker
         prefix_caching=options.enable_prefix_caching,
+        speculation_rows=SPECULATION_ROWS if options.enable_speculation else 0,
         lease_seconds=options.lease_seconds,
         transfer_timeout_seconds=options.transfer_timeout_seconds,
     )

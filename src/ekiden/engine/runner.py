@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ekiden.backends.cpu.device import Cpu
 from ekiden.backends.interface import Array, Device
 from ekiden.errors import EkidenError
@@ -59,7 +61,7 @@ class Runner:
         for piece in step.slices:
             if not piece.tokens or min(piece.tokens) < 0 or max(piece.tokens) >= self.vocab_size:
                 raise ValueError("a slice is empty, or has a token outside the vocabulary")
-        drawn: list[tuple[int | None, Logprob | None]] = [(None, None)] * len(step.slices)
+        drawn: list[list[tuple[int, Logprob | None]]] = [[] for _ in step.slices]
         scored: list[list[Logprob]] = [[] for _ in step.slices]
         for copy in step.before:
             device.copy(copy)
@@ -70,11 +72,11 @@ class Runner:
                 if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
                     target = score.targets[row - score.first_row]
                     scored[index].append(device.score(scores, target, score.top))
-                if piece.draw and row == len(piece.tokens) - 1:
-                    drawn[index] = device.draw(scores, piece.draw)
+                if draw := _draw_at(piece, row, drawn[index]):
+                    drawn[index].append(device.draw(scores, draw))
         for copy in step.after:
             device.copy(copy)
-        return tuple(SliceResult(*d, tuple(s)) for d, s in zip(drawn, scored, strict=True))
+        return tuple(map(_result, drawn, scored))
 
     def _passes(self, slices: Sequence[Slice]) -> Iterator[_Pass]:
         """Cut a step to the device's limits, which bounds memory and changes no result."""
@@ -106,7 +108,24 @@ class Runner:
 def _wanted_rows(piece: Slice) -> list[int]:
     score, last = piece.score, len(piece.tokens) - 1
     rows = list(range(score.first_row, score.first_row + len(score.targets))) if score else []
-    return [*rows, last] if piece.draw and rows[-1:] != [last] else rows
+    return sorted({*rows, *range(last - piece.draw.drafts, last + 1)}) if piece.draw else rows
+
+
+def _draw_at(piece: Slice, row: int, drawn: Sequence[tuple[int, Logprob | None]]) -> Draw | None:
+    """What to sample from this row: nothing in the prompt, or after a wrong guess."""
+    draw = piece.draw
+    if draw is None or row != len(piece.tokens) - 1 - draw.drafts + len(drawn):
+        return None
+    if not drawn:
+        return draw
+    if drawn[-1][0] != piece.tokens[row]:
+        return None
+    return replace(draw, output=(*draw.output, *(token for token, _ in drawn)))
+
+
+def _result(drawn: Sequence[tuple[int, Logprob | None]], scores: Sequence[Logprob]) -> SliceResult:
+    token, logprob = drawn[0] if drawn else (None, None)
+    return SliceResult(token, logprob, tuple(scores), tuple(drawn[1:]))
 
 
 def _model_len(limit: int | None, wanted: int | None) -> int:

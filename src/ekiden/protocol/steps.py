@@ -18,13 +18,18 @@ class Table(Struct, frozen=True):
 
 
 class Draw(Struct, frozen=True):
-    """Sample the token at position `len(prompt) + len(output)`, from the slice's last row."""
+    """Sample the token at position `len(prompt) + len(output)`, from the slice's last row.
+
+    The slice may end in `drafts` guessed tokens. Sampling then starts at the row before them, and
+    goes on to the next row for as long as it draws the token that was guessed.
+    """
 
     sampling: Sampling
     choice: int
     prompt: Tokens
     output: Tokens
     banned: Tokens = ()
+    drafts: int = 0
 
 
 class Score(Struct, frozen=True):
@@ -63,3 +68,4 @@ class SliceResult(Struct, frozen=True):
     token: int | None = None  # if the slice had a draw
     logprob: Logprob | None = None  # if its sampling asked for them
     scores: tuple[Logprob, ...] = ()  # if it had a score
+    further: tuple[tuple[int, Logprob | None], ...] = ()  # a draw after each draft that was right

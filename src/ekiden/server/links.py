@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from ekiden.protocol.events import Disconnected, Received
 from ekiden.protocol.messages import Describe, Message, ModelFiles, Ping, Pong
@@ -86,7 +87,8 @@ class WorkerLink:
             assert self._link is not None
             self._files = files = asyncio.Future[ModelFiles]()
             self.send([Describe()])
-            await asyncio.wait([files, self._link.closed], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [files, self._link.closed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             self._files = None
             if files.done():
                 return files.result()

@@ -48,6 +48,7 @@ class Engine(Process):
         counts["preemption"] += status.preemptions
         counts.update({f"hand-off {outcome}": n for outcome, n in status.handoffs.items()})
         counts.update({f"token from {s}": n for s, n in status.prompt_tokens.loaded.items()})
+        counts.update({f"{outcome} guess": n for outcome, n in status.drafted_tokens.items()})
         counts.update({f"lease {cause}": n for cause, n in status.leases_ended.items()})
 
     def tell(self, event: Event | None = None) -> None:

@@ -50,8 +50,13 @@ class DigestModel:
             scores = tuple(map(_logprob, rows[score.first_row :], score.targets))
         if (draw := piece.draw) is None:
             return SliceResult(scores=scores)
-        token = _sample(rows[-1], draw.sampling.seed, draw.choice, draw.banned)
-        return SliceResult(token, _logprob(rows[-1], token), scores)
+        drawn = []
+        for index in range(len(rows) - 1 - draw.drafts, len(rows)):
+            token = _sample(rows[index], draw.sampling.seed, draw.choice, draw.banned)
+            drawn.append((token, _logprob(rows[index], token)))
+            if piece.tokens[index + 1 : index + 2] != (token,):
+                break
+        return SliceResult(*drawn[0], scores, tuple(drawn[1:]))
 
     def _forward(
         self, piece: Slice, group: Group, pool: list[list[int]], table: Table
@@ -98,6 +103,8 @@ def _extend(cells: list[int], group: Group, tokens: Sequence[int]) -> None:
 
 def _sample(row: tuple[int, ...], seed: int, choice: int, banned: Sequence[int]) -> int:
     token = hash((row, seed, choice)) % VOCAB_SIZE
+    if seed % 2 == 0 and token > 1:  # half of the answers repeat themselves, for speculation
+        token = 2 if token % 4 else 3
     while token in banned:
         token = (token + 1) % VOCAB_SIZE
     return token

@@ -85,6 +85,7 @@ def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str)
         max_num_batched_tokens=rng.choice((3, 8, 16, 64)),
         max_waiting=rng.choice((2, 64, 64)),
         prefix_caching=caching,
+        speculation_rows=rng.choice((0, 12, 12)),
         lease_seconds=rng.choice((0.03, 0.3, 1.0)),
         transfer_timeout_seconds=rng.choice((0.05, 0.4)),
     )
