@@ -1,6 +1,7 @@
 """Find a checkpoint: a folder as it is, or a hub repository in the local cache."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _FILES = [
 
 def fetch(model: str) -> Path:
     """Return the checkpoint's folder. A model that is already cached needs no network."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     try:
         if model and path.is_dir():
             return path

@@ -5,9 +5,14 @@ from ekiden.models.config import Config
 from ekiden.models.layers.decoder import Norm
 from ekiden.models.scope import Scope
 
+_MAX_HEAD_DIM = 4096
+
 
 def head_dim(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    dim = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    if dim > _MAX_HEAD_DIM:
+        config.reject("head_dim", f"at most {_MAX_HEAD_DIM}")
+    return dim
 
 
 class Attention:

@@ -119,8 +119,8 @@ def _score(
         after, later = pages[index + panels], pages[index + panels + 1]
         tile = blank
         for i in range(dim):
-            if panels == 2:  # few rows, so memory sets the pace
-                prefetch(after + i * LANES * 2 * item)
+            prefetch(after + i * LANES * 2 * item)  # the next page's keys and values
+            if panels == 2:
                 prefetch(later + i * LANES * 2 * item)
             tile = update(tile, q + i, dim, keys + i * LANES, gap)
         store_tile(tile, out + index * LANES, _SCORES)

@@ -1,0 +1,1 @@
+from tests.support.disk_cache import weights_cache  # noqa: F401

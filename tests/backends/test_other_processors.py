@@ -1,0 +1,28 @@
+"""The kernels compile for processors that the tests may never run on."""
+
+import pytest
+from llvmlite import binding
+
+from ekiden.backends.cpu.kernels.compiler import compile_kernel
+
+ELF_MACHINE_AARCH64 = 183
+
+# Between them, these use every primitive.
+KERNELS = [
+    ("matmul.matmul", "bfloat16"),
+    ("attention.write", "float16"),
+    ("recurrent.convolve", "float32"),
+    ("rowwise.rms_norm", "float32"),
+    ("crew.lead", "float32"),
+]
+
+
+@pytest.mark.parametrize(("kernel", "format"), KERNELS)
+def test_kernels_compile_for_arm(kernel, format):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(jit=True)
+    code = compile_kernel(kernel, format, "entry", machine)
+    assert int.from_bytes(code[18:20], "little") == ELF_MACHINE_AARCH64
+    assert b"__extendhfsf2" not in code  # 16-bit floats need no help from a library
+    assert b"__truncsfhf2" not in code

@@ -1,0 +1,117 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ekiden.backends.cpu.sampling import draw, score
+from ekiden.protocol.requests import Sampling
+from ekiden.protocol.steps import Draw
+
+# Likely tokens far apart, in a vocabulary of negligible ones.
+LIKELY = {700: 0.4, 3: 0.3, 999: 0.15, 256: 0.1, 255: 0.05}
+SCORES = np.full(1000, -60, np.float32)
+SCORES[list(LIKELY)] = np.log(list(LIKELY.values()))
+
+
+def pick(scores=SCORES, prompt=(), output=(), banned=(), choice=0, **sampling):
+    scores = np.asarray(scores, np.float32)
+    return draw(scores, Draw(Sampling(**sampling), choice, prompt, output, banned))[0]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "kept"),
+    [
+        ({}, 5),
+        ({"temperature": 0.5}, 5),
+        ({"top_k": 3}, 3),
+        ({"top_k": 5000}, 5),
+        ({"top_p": 0.69}, 2),
+        ({"top_p": 0.71}, 3),
+        ({"top_p": 1e-30}, 1),
+        ({"min_p": 0.3}, 3),
+        ({"min_p": 1.0}, 1),
+        ({"top_k": 2, "top_p": 0.5}, 1),
+        ({"temperature": 0.5, "min_p": 0.3}, 2),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(sampling, kept):
+    weights = {t: p ** (1 / sampling.get("temperature", 1)) for t, p in list(LIKELY.items())[:kept]}
+    counts = Counter(pick(seed=seed, **sampling) for seed in range(2000))
+    assert counts.keys() == weights.keys()
+    for token, weight in weights.items():
+        assert counts[token] / 2000 == pytest.approx(weight / sum(weights.values()), abs=0.035)
+
+
+def test_randomness_depends_on_seed_choice_and_position_alone():
+    flat = np.zeros(50_000)
+    first = pick(flat, seed=-7, prompt=(1, 2), output=(3,))
+    assert pick(flat, seed=-7, prompt=(9,), output=(8, 7)) == first
+    assert pick(flat, seed=7, prompt=(1, 2, 3)) != first
+    assert pick(flat, seed=-7, prompt=(1, 2, 3), choice=1) != first
+    assert pick(flat, seed=-7, prompt=(1, 2)) != first
+
+
+def test_ties_go_to_the_lower_token():
+    flat = np.zeros(10, np.float32)
+    assert pick(flat, temperature=0) == 0
+    assert {pick(flat, seed=seed, top_k=2) for seed in range(50)} == {0, 1}
+    assert {pick(flat, seed=seed, top_p=0.25) for seed in range(50)} == {0, 1, 2}
+    assert [token for token, _ in score(flat, 0, 3).top] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("scores", "changes", "token"),
+    [
+        ([2, 1], {"logit_bias": ((1, 1.5),)}, 1),
+        ([2, 1], {"banned": (0, 99), "logit_bias": ((0, 100.0),)}, 1),
+        ([2, 1], {"presence_penalty": 1.5, "output": (0,)}, 1),
+        ([2, 1], {"presence_penalty": 0.6, "output": (0, 0)}, 0),
+        ([2, 1], {"presence_penalty": 1.5, "frequency_penalty": 1.5, "prompt": (0,)}, 0),
+        ([2, 1], {"frequency_penalty": 0.6, "output": (0, 0)}, 1),
+        ([2, 1], {"repetition_penalty": 2.5, "prompt": (0,)}, 1),
+        ([2, 1], {"repetition_penalty": 1.5, "prompt": (0, 0), "output": (0,)}, 0),
+        ([-1, -2], {"repetition_penalty": 2.5, "output": (0,)}, 1),
+        ([math.nan, -5], {}, 1),
+    ],
+)
+def test_bias_penalties_and_bans_move_the_greedy_choice(scores, changes, token):
+    assert pick(scores, temperature=0, **changes) == token
+
+
+def test_log_probabilities_come_from_the_models_own_distribution():
+    sampling = Sampling(temperature=0.1, logit_bias=((255, 50.0),), logprobs=2)
+    token, logprob = draw(SCORES, Draw(sampling, 0, (), ()))
+    assert token == 255
+    assert logprob.value == pytest.approx(math.log(0.05), abs=1e-5)
+    assert dict(logprob.top) == pytest.approx({700: math.log(0.4), 3: math.log(0.3)}, abs=1e-5)
+
+
+POSITIVE = st.floats(0, 1e308, exclude_min=True)
+ANY = st.floats(-1e308, 1e308)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    scores=st.lists(st.floats(width=32), min_size=3, max_size=8),
+    sampling=st.builds(
+        Sampling,
+        seed=st.integers(-(2**63), 2**63 - 1),
+        temperature=st.floats(0, 1e308),
+        top_p=st.floats(0, 1),
+        top_k=st.integers(0, 10),
+        min_p=st.floats(0, 1),
+        presence_penalty=ANY,
+        frequency_penalty=ANY,
+        repetition_penalty=POSITIVE,
+        logit_bias=st.tuples(st.tuples(st.integers(0, 2), ANY)),
+        logprobs=st.integers(0, 20),
+    ),
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(scores, sampling):
+    token, logprob = draw(np.array(scores, np.float32), Draw(sampling, 0, (1,), (2, 2), (0,)))
+    assert 0 < token < len(scores)
+    assert all(-math.inf < value <= 0 for value in (logprob.value, *dict(logprob.top).values()))

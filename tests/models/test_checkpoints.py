@@ -1,0 +1,244 @@
+"""Checkpoints as they are published, and as they get broken."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from ekiden.engine.runner import Runner
+from ekiden.errors import EkidenError
+from ekiden.options import Options
+from tests.support import tiny_models
+from tests.support.passes import Rig, error, random_tokens
+
+pytestmark = pytest.mark.usefixtures("weights_cache")
+
+TOKENS = random_tokens(40)
+DROP = object()
+
+
+class Draft:
+    """A tiny checkpoint, open for editing."""
+
+    def __init__(self, folder, family, shape=0):
+        self.folder = folder
+        self.original = tiny_models.cached(family, **tiny_models.SHAPES[family][shape])
+        self.config = json.loads((self.original / "config.json").read_text())
+        self.tensors = load_file(self.original / "model.safetensors")
+
+    def set(self, **values):
+        self.config = {k: v for k, v in (self.config | values).items() if v is not DROP}
+        return self
+
+    def rename(self, old, new):
+        assert any(old in name for name in self.tensors)
+        self.tensors = {name.replace(old, new, 1): value for name, value in self.tensors.items()}
+        return self
+
+    def save(self, shards=1):
+        (self.folder / "config.json").write_text(json.dumps(self.config))
+        if shards == 1:
+            save_file(self.tensors, self.folder / "model.safetensors")
+            return self.folder
+        files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(self.tensors)}
+        for file in set(files.values()):
+            save_file(
+                {n: v for n, v in self.tensors.items() if files[n] == file}, self.folder / file
+            )
+        (self.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        return self.folder
+
+    def answers_as_before(self):
+        return Rig(self.save()).score(TOKENS) == Rig(self.original).score(TOKENS)
+
+
+def fingerprint(folder, **options):
+    return Runner(folder, Options(**options)).fingerprint
+
+
+def refusal(folder):
+    with pytest.raises(EkidenError) as caught:
+        Runner(folder, Options())
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_sharding_path_and_length_limits_change_neither_answers_nor_fingerprint(tmp_path):
+    draft = Draft(tmp_path, "llama").set(max_position_embeddings=999, use_cache=False)
+    config = draft.save(shards=3) / "config.json"
+    config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes())
+    assert Rig(tmp_path).score(TOKENS) == Rig(draft.original).score(TOKENS)
+    assert fingerprint(tmp_path, max_model_len=50) == fingerprint(draft.original)
+
+
+def test_the_fingerprint_covers_each_weight_and_setting(tmp_path):
+    draft = Draft(tmp_path, "llama")
+    seen = [fingerprint(draft.save()).weights]
+    for name in ("model.layers.2.mlp.up_proj.weight", "model.norm.weight"):
+        draft.tensors[name].flat[-1] += 1
+        seen.append(fingerprint(draft.save()).weights)
+    for change in ({"rms_norm_eps": 0.1}, {"rope_parameters": {"rope_theta": 9}}):
+        seen.append(fingerprint(draft.set(**change).save()).weights)
+    assert len(set(seen)) == len(seen)
+    assert fingerprint(tmp_path, block_size=8).layout != fingerprint(tmp_path).layout
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_the_old_spelling_of_rope_is_the_same_model(tmp_path, key):
+    draft = Draft(tmp_path, "llama", shape=1)
+    scaling = dict(draft.config["rope_parameters"])
+    theta, scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    draft.set(rope_parameters=DROP, head_dim=DROP, rope_theta=int(theta), rope_scaling=scaling)
+    assert draft.answers_as_before()
+    assert fingerprint(tmp_path) == fingerprint(draft.original)
+
+
+def test_published_qwen2_names_its_window_layers_by_a_count(tmp_path):
+    assert Draft(tmp_path, "qwen2", shape=1).set(layer_types=DROP).answers_as_before()
+
+
+def test_a_tied_table_may_be_stored_twice_or_under_either_name(tmp_path):
+    draft = Draft(tmp_path, "llama", shape=1)
+    draft.tensors["lm_head.weight"] = draft.tensors["model.embed_tokens.weight"]
+    assert fingerprint(draft.save()) == fingerprint(draft.original)
+    del draft.tensors["model.embed_tokens.weight"]
+    assert draft.answers_as_before()
+
+
+def test_an_output_layer_that_differs_is_used_although_tied(tmp_path):
+    folder = Draft(tmp_path, "llama").set(tie_word_embeddings=True).save()
+    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+
+
+def test_tensors_of_mixed_types_are_read_exactly(tmp_path):
+    draft, name = Draft(tmp_path, "llama"), "model.layers.0.self_attn.k_proj.weight"
+    draft.tensors[name] = draft.tensors[name].astype(np.float16)
+    assert error(Rig(draft.save()).score(TOKENS), tmp_path, TOKENS) < 1e-3
+
+
+def test_mistral_without_a_window_attends_to_everything(tmp_path):
+    folder = Draft(tmp_path, "mistral").set(sliding_window=None).save()
+    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+
+
+def test_published_gemma_has_a_pattern_two_rope_bases_and_a_vision_tower(tmp_path):
+    draft = Draft(tmp_path, "gemma3_text", shape=1).set(
+        layer_types=DROP,
+        _sliding_window_pattern=DROP,
+        sliding_window_pattern=2,
+        rope_parameters=DROP,
+        rope_local_base_freq=100.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        tie_word_embeddings=DROP,
+        hidden_activation=DROP,
+    )
+    assert draft.answers_as_before()
+    draft.config = {"model_type": "gemma3", "text_config": draft.config}
+    draft.rename("model.", "language_model.model.").tensors["vision_tower.x"] = np.zeros(3)
+    assert draft.answers_as_before()
+
+
+def test_published_qwen3_5_nests_its_text_model(tmp_path):
+    draft = Draft(tmp_path, "qwen3_5_text", shape=1).rename("model.", "model.language_model.")
+    draft.config["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 2, 1]}
+    draft.set(layer_types=DROP, full_attention_interval=3, partial_rotary_factor=DROP)
+    draft.config = {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": draft.config,
+    }
+    assert draft.answers_as_before()
+
+
+def test_granite_has_two_names_for_its_layers_and_experts(tmp_path):
+    draft = Draft(tmp_path, "granitemoehybrid")
+    draft.set(layer_types=["mamba", "attention", "mamba", "mamba"], position_embedding_type="nope")
+    draft.rename("moe.router.layer.", "moe.router.")
+    draft.rename("moe.input_linear.weight", "moe.experts.gate_up_proj")
+    assert draft.rename("moe.output_linear.weight", "moe.experts.down_proj").answers_as_before()
+
+
+def test_qwen3_experts_may_be_stacked(tmp_path):
+    draft = Draft(tmp_path, "qwen3_moe").set(num_local_experts=DROP, num_experts=4)
+    for prefix in (f"model.layers.{layer}.mlp.experts." for layer in range(4)):
+        gate, up, down = (
+            np.stack([draft.tensors.pop(f"{prefix}{i}.{name}_proj.weight") for i in range(4)])
+            for name in ("gate", "up", "down")
+        )
+        draft.tensors[f"{prefix}gate_up_proj"] = np.concatenate([gate, up], axis=1)
+        draft.tensors[f"{prefix}down_proj"] = down
+    assert draft.answers_as_before()
+
+
+def test_published_mamba_spells_its_table_rank_and_limits_differently(tmp_path):
+    assert Draft(tmp_path, "mamba2").set(time_step_limit=[0.0, math.inf]).answers_as_before()
+    draft = Draft(tmp_path, "mamba").set(time_step_rank="auto")
+    assert draft.rename("embeddings", "embedding").answers_as_before()
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("llama", {"model_type": "bert"}, "bert"),
+        ("llama", {"model_type": DROP}, "model_type"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ("llama", {"rope_parameters": 3}, "rope_parameters"),
+        ("llama", {"hidden_act": "relu"}, "relu"),
+        ("llama", {"hidden_size": DROP}, "hidden_size"),
+        ("llama", {"hidden_size": "64"}, "hidden_size"),
+        ("llama", {"head_dim": 2 * 10**9}, "head_dim"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("llama", {"num_hidden_layers": 5}, "no tensor model.layers.4"),
+        ("llama", {"rms_norm_eps": math.nan}, "rms_norm_eps"),
+        ("llama", {"intermediate_size": 100}, "shape [128, 64]"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "chunked_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("mamba2", {"hidden_act": "gelu"}, "gelu"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "alibi"),
+    ],
+)
+def test_a_config_that_we_cannot_run_is_refused_by_name(tmp_path, family, change, named):
+    draft = Draft(tmp_path, family).set(**change)
+    (tmp_path / "config.json").write_text(json.dumps(draft.config))
+    (tmp_path / "model.safetensors").symlink_to(draft.original / "model.safetensors")
+    assert named in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "named"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", lambda data: data[:50], "not valid JSON"),
+        ("config.json", lambda data: b"[]", "JSON object"),
+        ("config.json", lambda data: b"\xff\xfe\xfd", "not valid JSON"),
+        ("model.safetensors.index.json", None, "no model.safetensors"),
+        ("model.safetensors.index.json", lambda data: b"{}", "weight_map"),
+        ("model-1.safetensors", None, "model-1.safetensors"),
+        ("model-1.safetensors", lambda data: data[:-1], "cut off"),
+        ("model-1.safetensors", lambda data: b"", "cut off"),
+        ("model-1.safetensors", lambda data: b"version https://git-lfs", "cut off"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, file, damage, named):
+    path = Draft(tmp_path, "llama").save(shards=2) / file
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    assert named in refusal(tmp_path)
+
+
+def test_integer_weights_are_refused(tmp_path):
+    draft = Draft(tmp_path, "llama")
+    draft.tensors["lm_head.weight"] = draft.tensors["lm_head.weight"].astype(np.int8)
+    assert "lm_head.weight is stored as I8" in refusal(draft.save())

@@ -1,0 +1,123 @@
+import random
+
+import pytest
+
+from ekiden.cache.layout import Kind
+from ekiden.models.hub import fetch
+from ekiden.options import DEFAULT_MODEL
+from ekiden.protocol.steps import Slice, Step
+from tests.support import tiny_models
+from tests.support.passes import Rig, error, random_tokens
+
+TOKENS = random_tokens(300)  # more than one span of attention
+RECURRENT = ["mamba", "mamba2", "granitemoehybrid", "qwen3_5_text"]
+EVERY_SHAPE = [
+    pytest.param(family, shape, id=f"{family}-{index}")
+    for family, shapes in tiny_models.SHAPES.items()
+    for index, shape in enumerate(shapes)
+]
+
+
+@pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
+def test_scores_match_transformers_and_are_the_same_bits_by_any_route(family, shape):
+    folder = tiny_models.cached(family, **shape)
+    alone = Rig(folder, threads=1).score(TOKENS)
+    assert error(alone, folder, TOKENS) < 1e-3
+
+    rng = random.Random(family)
+    rig = Rig(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
+    sequences = [rig.sequence(TOKENS[:length]) for length in (300, 34, 17, 2)]
+    while waiting := [s for s in sequences if s.done < len(s.tokens)]:
+        rng.shuffle(waiting)
+        rig.run(*((s, rng.choice([1, 1, 2, 3, 4, 5, 15, 16, 17, 33])) for s in waiting))
+    for sequence in sequences:
+        assert sequence.scores == alone[: len(sequence.tokens) - 1]
+
+
+def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
+    from tokenizers import Tokenizer
+
+    folder = fetch(DEFAULT_MODEL)
+    text = "".join(
+        f"Leg {n} of the relay is {n * 3} km long, and ends by a lake. " for n in range(15)
+    )
+    tokens = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
+    alone = Rig(folder).score(tokens)
+    assert error(alone, folder, tokens) < 0.05
+
+    rig = Rig(folder, threads=1, seed=1)
+    chunked, other = rig.sequence(tokens), rig.sequence(TOKENS)
+    for count in (1, 2, 13, 1, 240, 1, len(tokens)):
+        rig.run((other, 2), (chunked, count))
+    assert chunked.scores == alone
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "tolerance"),
+    [("bfloat16", "auto", 0.05), ("float16", "auto", 0.05), ("bfloat16", "float32", 1e-3)],
+)
+def test_16_bit_checkpoints_match_transformers(stored, dtype, tolerance):
+    folder = tiny_models.cached("llama", dtype=stored, **tiny_models.SHAPES["llama"][1])
+    rig = Rig(folder, dtype=dtype)
+    assert error(rig.score(TOKENS[:40]), folder, TOKENS[:40]) < tolerance
+    assert rig.runner.fingerprint.dtype == (stored if dtype == "auto" else dtype)
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+def test_a_token_applied_twice_would_be_noticed(family):
+    rig = Rig(tiny_models.cached(family))
+    right = rig.score(TOKENS[:40])
+    sequence = rig.sequence(TOKENS[:40])
+    rig.run((sequence, 33))
+    sequence.done, sequence.scores = 32, sequence.scores[:32]
+    rig.run((sequence, 8))
+    assert max(abs(a.value - b.value) for a, b in zip(sequence.scores, right, strict=True)) > 0.05
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
+    rig = Rig(tiny_models.cached(family))
+    state = [group.kind for group in rig.layout.groups].index(Kind.STATE)
+    right = rig.score(TOKENS[:20])
+    occupant = rig.sequence(TOKENS[100:140])
+    rig.run((occupant, 40))
+    left = rig.pools[state][occupant.blocks[state][0]].copy()
+
+    heir = rig.sequence(TOKENS[:20])
+    heir.blocks = occupant.blocks
+    rig.run((heir, 20))
+    assert heir.scores == right
+
+    spoilt = rig.sequence(TOKENS[:20])
+    rig.run((spoilt, 1))
+    rig.pools[state][spoilt.blocks[state][0]] = left
+    rig.run((spoilt, 19))
+    assert max(abs(a.value - b.value) for a, b in zip(spoilt.scores, right, strict=True)) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "groups"),
+    [
+        ("llama", [(Kind.FULL, 0)]),
+        ("mistral", [(Kind.WINDOW, tiny_models.WINDOW)]),
+        ("gemma3_text", [(Kind.FULL, 0), (Kind.WINDOW, tiny_models.WINDOW)]),
+        ("mamba", [(Kind.STATE, 0)]),
+        ("qwen3_5_text", [(Kind.FULL, 0), (Kind.STATE, 0)]),
+    ],
+)
+def test_layers_of_one_kind_share_a_group(family, groups):
+    layout = Rig(tiny_models.cached(family)).layout
+    assert [(group.kind, group.window) for group in layout.groups] == groups
+
+
+def test_a_window_wider_than_one_span_of_scores_matches_transformers():
+    folder, tokens = tiny_models.cached("mistral", sliding_window=270), random_tokens(600)
+    alone = Rig(folder).score(tokens)
+    assert error(alone, folder, tokens) < 1e-3
+
+    rig = Rig(folder)
+    sequence = rig.sequence(tokens)
+    unscored = sequence.next_slice(590)  # more rows than one pass takes
+    rig.runner.run(Step((Slice(unscored.tokens, 0, unscored.tables),)))
+    rig.run((sequence, 10))
+    assert sequence.scores == alone[590:]

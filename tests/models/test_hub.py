@@ -1,0 +1,121 @@
+"""Each fetch runs in its own process, since the hub's client reads its settings at import."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from ekiden.errors import EkidenError
+from ekiden.models.hub import fetch
+
+COMMIT = "a" * 40
+NEEDED = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
+FILES = sorted(NEEDED | {"pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors"})
+PROGRAM = """
+import sys
+from ekiden.errors import EkidenError
+from ekiden.models.hub import fetch
+assert not {"numpy", "numba"} & sys.modules.keys()
+try:
+    print(fetch(sys.argv[1]))
+except EkidenError as error:
+    print(error)
+"""
+
+
+def digest(path):
+    return hashlib.sha1(Path(path).name.encode()).hexdigest()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        status, headers, body = 200, {"ETag": digest(self.path)}, {}
+        if "/absent" in self.path:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif "/gated" in self.path and "/resolve/" in self.path:
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif "/tree/" in self.path:
+            body = [
+                {"type": "file", "path": name, "size": 2, "oid": digest(name)} for name in FILES
+            ]
+        elif "/api/" in self.path:
+            body = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {
+            **headers,
+            "X-Repo-Commit": COMMIT,
+            "Content-Length": len(data),
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
+        settings["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+        def fetch_apart(model, **more):
+            command = [sys.executable, "-c", PROGRAM, model]
+            return subprocess.check_output(
+                command, env=inherited | settings | more, text=True
+            ).strip()
+
+        server.requests, server.fetch = 0, fetch_apart
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    folder = Path(hub.fetch("owner/model"))
+    assert {path.name for path in folder.iterdir()} == NEEDED
+    hub.requests = 0
+    assert hub.fetch("owner/model") == str(folder)
+    assert hub.requests == 0
+
+    (folder / "model.safetensors").unlink()
+    assert hub.fetch("owner/model") == str(folder)
+    assert (folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "named"),
+    [
+        ("owner/absent", {}, "neither a folder nor a model"),
+        ("owner/gated", {}, "is gated"),
+        ("owner/model", {"HF_HUB_OFFLINE": "1"}, "the network"),
+    ],
+)
+def test_a_model_that_the_hub_withholds_gets_its_reason(hub, model, settings, named):
+    assert named in hub.fetch(model, **settings)
+
+
+def test_a_folder_is_used_as_it_is(tmp_path):
+    assert fetch(str(tmp_path)) == tmp_path
+
+
+@pytest.mark.parametrize(
+    "model", ["", "./absent", "/absent/model", "~absent-user/x", "a/b/c", __file__]
+)
+def test_a_path_that_is_no_folder_is_refused_without_asking_the_hub(model):
+    with pytest.raises(EkidenError, match=r"folder|Cannot open"):
+        fetch(model)
