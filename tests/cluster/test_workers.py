@@ -17,7 +17,7 @@ import openai
 import psutil
 import pytest
 
-from ekiden.protocol.messages import Ping, Submit
+from ekiden.protocol.messages import Ping, Reserved, Submit
 from ekiden.wire import framing, handshake
 from ekiden.wire.link import Link
 from tests.support import tiny_models
@@ -58,10 +58,27 @@ def healthy(router):
 def test_a_router_hands_off_between_workers_that_come_and_go(workers):
     prefiller, decoder = workers
     port, long = free_port(), SEEDED | {"max_tokens": 900, "ignore_eos": True}
-    flags = ("--prefill", prefiller.url, "--decode", f"127.0.0.1:{port}/v1/")
     expected = decoder.complete(PROMPT, **long)["choices"]
-    with Server(*flags, command="route") as router:
-        assert (router.model, healthy(router)) == ("tiny", [True, False])
+    router = Server(
+        "--prefill", prefiller.url, "--decode", f"127.0.0.1:{port}/v1/", command="route"
+    )
+    small = start_worker("decode", "--port", port, "--max-model-len", 1000)
+    with ExitStack() as stack:
+        stack.callback(router.stop)
+        latecomer, pool = stack.enter_context(small), stack.enter_context(ThreadPoolExecutor())
+        router.wait_ready()
+        assert (router.model, healthy(router)) == ("tiny", [True, True])
+        reply = pool.submit(router.complete, PROMPT, **long)
+        wait_for(lambda: latecomer.worker()["generated_tokens"], "a token")
+        assert computed(latecomer) == 1
+        latecomer.process.send_signal(signal.SIGTERM)
+        assert reply.result()["choices"] == expected
+        assert latecomer.wait_gone() == 0
+        assert router.metric("ekiden_failovers_total") == 0  # it drained
+        assert healthy(router) == [True, False]
+
+        assert router.complete(PROMPT, **long)["choices"] == expected
+        assert router.complete(PROMPT * 20, max_tokens=1)  # its limit has left with it
         messages = [{"role": "user", "content": "The router has no copy of the model."}]
         ours, theirs = (
             server.client.chat.completions.create(
@@ -70,18 +87,29 @@ def test_a_router_hands_off_between_workers_that_come_and_go(workers):
             for server in (router, decoder)
         )
         assert ours.choices == theirs.choices
-
-        with start_worker("decode", "--port", port) as latecomer, ThreadPoolExecutor() as pool:
-            wait_for(lambda: all(healthy(router)), router.status)
-            reply = pool.submit(router.complete, PROMPT, **long)
-            wait_for(lambda: latecomer.worker()["generated_tokens"], "a token")
-            assert computed(latecomer) == 1
-            latecomer.process.send_signal(signal.SIGTERM)
-            assert reply.result()["choices"] == expected
-            assert latecomer.wait_gone() == 0
-        assert router.metric("ekiden_failovers_total") == 0  # it drained
-        assert router.complete(PROMPT, **long)["choices"] == expected
         router.wait_idle()
+
+
+def test_a_terminated_worker_takes_no_new_work_but_honours_its_tickets(workers):
+    _, decoder = workers
+    with start_worker("prefill") as leaving:
+        flags = ("--prefill", leaving.url, "--decode", decoder.url)
+        with Server(*flags, command="route") as router, leaving.abandon({}, missing_bytes=1):
+            wait_for(lambda: all(healthy(router)), router.status)
+            params = export(leaving, cache_salt="leaving")
+            leaving.process.send_signal(signal.SIGTERM)
+
+            def passed_over():
+                before = computed(decoder)
+                router.complete(PROMPT, cache_salt=str(before))
+                return computed(decoder) == before + len(PROMPT)
+
+            wait_for(passed_over, "the router to hear of the drain")
+            assert healthy(router) == [True, True]
+        before = computed(decoder)
+        decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="leaving")
+        assert computed(decoder) == before + 1
+        assert leaving.wait_gone() == 0
 
 
 def test_a_router_with_another_key_is_told_so_and_serves_nothing(workers):
@@ -228,10 +256,12 @@ def test_a_key_holder_that_sends_nonsense_loses_only_its_own_link(workers):
     port = prefiller.http.get("/health").headers["Ekiden-Engine-Port"]
 
     async def misbehave():
-        key = os.environ["EKIDEN_CLUSTER_KEY"].encode()
-        link = Link.dial(f"127.0.0.1:{port}", key, lambda _: None)
-        await link.trusted
-        link.send([Submit(generate("a", PROMPT, max_tokens=4000)), Ping("not a number")])
+        key, replies = os.environ["EKIDEN_CLUSTER_KEY"].encode(), asyncio.Queue()
+        link = Link.dial(f"127.0.0.1:{port}", key, replies.put_nowait)
+        link.send([Submit(generate("a", PROMPT), remote_from=0)])  # holds room until its link ends
+        while Reserved("a") not in await replies.get():
+            pass
+        link.send([Ping("not a number")])
         return await asyncio.wait_for(link.closed, 20)
 
     assert asyncio.run(misbehave()) == "it closed the connection"

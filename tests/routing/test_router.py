@@ -104,15 +104,42 @@ def test_a_silent_worker_is_dropped_but_our_own_pause_condemns_nobody():
     assert [command for command in desk.commands if isinstance(command, Hangup)] == [Hangup("D1")]
 
 
-def test_an_answer_never_continues_on_other_weights():
+def test_a_worker_with_other_weights_neither_starts_nor_continues_an_answer():
     desk = Desk("D1")
     desk.write(desk.start("a"), 7)
     desk.connect("D2", replace(INFO, fingerprint=replace(INFO.fingerprint, weights="other")))
-    desk.tell(Disconnected("D1"))
+    desk.tell(Disconnected("D1"), Start(generate("b", prompt(9))))
     assert len(desk.sent()) == 1
     desk.connect("D1")
     assert desk.sent()[-1].link == "D1"
     assert "weights" in next(c.text for c in desk.commands if isinstance(c, Warn))
+
+
+def test_the_first_decoder_and_not_an_earlier_prefiller_decides_the_model():
+    desk = Desk()
+    desk.connect("P", replace(INFO, fingerprint=replace(INFO.fingerprint, dtype="float16")))
+    desk.connect("D")
+    send = desk.start("a")
+    assert (send.link, send.message.remote_from) == ("D", None)
+    assert [c.text.split()[0] for c in desk.commands if isinstance(c, Warn)] == ["P"]
+
+
+def test_a_failover_passes_over_a_worker_that_is_too_small():
+    desk = Desk("D1")
+    desk.start("a", max_tokens=100)
+    desk.connect("D2", replace(INFO, cache_tokens=163))
+    desk.connect("D3", replace(INFO, cache_tokens=164))
+    desk.tell(Disconnected("D1"))
+    assert desk.sent()[-1].link == "D3"
+
+
+def test_a_request_that_is_refused_for_a_minute_fails_with_the_workers_reason():
+    desk = Desk("D")
+    desk.start("a")
+    while not desk.delivered():
+        desk.wait(1, answering=["D"])
+        desk.tell(Received("D", Failed(desk.sent()[-1].message.request.id, "overloaded", "Full.")))
+    assert (desk.now, desk.delivered()) == (62, [Failed("a", "overloaded", "Full.")])
 
 
 def test_a_request_that_kills_workers_fails_and_its_bystanders_do_not():

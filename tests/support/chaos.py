@@ -61,13 +61,19 @@ def stream(server, body, chunks=None):
     raise AssertionError("The stream was cut off.")
 
 
+def mebibytes(pid):
+    with suppress(psutil.NoSuchProcess):
+        return round(psutil.Process(pid).memory_info().rss / 2**20)
+    return 0
+
+
 def wreck(server, rng, interval, done, faults, memory):
     while not done.wait(interval):
-        memory.append(psutil.Process(server.process.pid).memory_info().rss)
         ours = {process.pid for process in server.descendants()}
         victims = [w["pid"] for w in server.status()["workers"] if w["pid"] in ours]
         if len(victims) < 2:
             continue
+        memory.append((mebibytes(server.process.pid), max(map(mebibytes, victims))))
         pid, fault = rng.choice(victims), ("killed", "frozen")[faults.total() % 2]
         faults[fault] += 1
         with suppress(ProcessLookupError):
@@ -100,15 +106,14 @@ def run(count, seed=0, interval=3.0):
         wait_for(lambda: all(w["healthy"] for w in fleet.status()["workers"]), fleet.status, 90)
         fleet.wait_idle()
         assert "Traceback" not in fleet.output, fleet.output
-        engines = [psutil.Process(w["pid"]).memory_info().rss for w in fleet.status()["workers"]]
         return {
             "seconds": round(seconds),
             "exact answers": len(awaited),
             "abandoned": count - len(awaited),
             **faults,
             "failovers": fleet.metric("ekiden_failovers_total"),
-            "front end MiB, over time": [round(rss / 2**20) for rss in memory],
-            "engines MiB, at the end": [round(rss / 2**20) for rss in engines],
+            "front end MiB, over time": [front for front, _ in memory],
+            "largest engine MiB, over time": [engine for _, engine in memory],
         }
 
 

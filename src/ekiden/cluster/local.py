@@ -29,9 +29,6 @@ async def deploy(options: Options, folder: Path) -> AsyncIterator[Fleet]:
             for supervisor in supervisors:
                 await supervisor.link.connected.wait()
             yield fleet
-        await _cancel(tasks)
-        if options.role != "both":
-            await asyncio.gather(*(supervisor.drain() for supervisor in supervisors))
     finally:
         await _cancel(tasks)
         await asyncio.gather(*(supervisor.kill() for supervisor in supervisors))

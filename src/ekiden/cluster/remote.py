@@ -23,7 +23,7 @@ from ekiden.wire.keys import cluster_key
 
 @asynccontextmanager
 async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIterator[Frontend]:
-    """Yield once the first worker has been reached. `urls` has the workers of each role."""
+    """Yield once a decoder has been reached. `urls` has the workers of each role."""
     parsed = {role: list(map(_parse, texts)) for role, texts in urls.items()}
     everyone = [url for group in parsed.values() for url in group]
     if repeated := next((url for url in everyone if everyone.count(url) > 1), None):
@@ -35,7 +35,7 @@ async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIt
             for number, url in enumerate(group)
         ]
         async with Fleet(workers, options, cluster_key()) as fleet:
-            model = await _first_description(workers)
+            model = await _describe_model(fleet)
             # The router's host need not have the model: the tokenizer comes from a worker.
             with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
                 for name in model.files.keys() & TEXT_FILES:
@@ -68,11 +68,14 @@ async def _locate(http: httpx.AsyncClient, url: httpx.URL) -> str:
     return addresses.join(url.host, int(port))
 
 
-async def _first_description(workers: Sequence[WorkerLink]) -> ModelFiles:
-    asking = [asyncio.create_task(worker.describe()) for worker in workers]
-    try:
-        done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
-        return done.pop().result()
-    finally:
-        for task in asking:
-            task.cancel()
+async def _describe_model(fleet: Fleet) -> ModelFiles:
+    """Ask a decoder, since the first decoder to be reached decides which model is served."""
+    while True:
+        for worker in fleet.workers.values():
+            if (
+                worker.role == "decode"
+                and fleet.can_serve(worker)
+                and (model := await worker.describe())
+            ):
+                return model
+        await asyncio.sleep(0.1)

@@ -72,13 +72,6 @@ class Supervisor:
                     log.warning("Cannot restart %s: %s", self._launch.name, error)
                     await self.kill()
 
-    async def drain(self) -> None:
-        """Let the engine finish what routers elsewhere gave it. It keeps its own deadline."""
-        if self._process is not None and self._process.returncode is None:
-            with suppress(ProcessLookupError, TimeoutError):
-                self._process.terminate()
-                await asyncio.wait_for(self._process.wait(), self._launch.options.drain_seconds + 1)
-
     async def kill(self) -> None:
         # An engine has nothing to save, and only this signal ends a frozen one.
         if self._process is not None:

@@ -1,6 +1,7 @@
 """One choice of one request, and the lines in which such sequences wait or run."""
 
 from collections import OrderedDict
+from functools import cached_property
 
 from ekiden.cache.ledger import Key
 from ekiden.cache.prefix import KeyChain
@@ -19,12 +20,11 @@ class Sequence:
         self.request = request
         self.choice = choice
         self.goal = request.goal if isinstance(request.goal, Generate) else None  # None exports
-        self.tokens = [*request.prompt, *(self.goal.output if self.goal else ())]
+        self._fingerprint = config.fingerprint
+        self._given = self.goal.output if self.goal else ()
         # The edge of the prefill, for every model and route: all that we were given but one token.
-        self.target = len(self.tokens) - 1
-        self.keys = KeyChain(self.tokens, config.fingerprint, request.cache_salt)
+        self.target = len(request.prompt) + len(self._given) - 1
         self.tables = Tables(config.layout, context.ledger, ("sequence", self.serial))
-        self.drafter = Drafter(self.tokens)
         self.phase = Phase.QUEUED
         self.computed = 0  # positions before this are valid in every group
         self.counted = 0  # prompt tokens before this are in the engine's totals
@@ -34,6 +34,20 @@ class Sequence:
         self.offers: dict[str, set[tuple[int, int]]] = {}  # each store's (group, index) pairs
         self.snapshot_at: tuple[int, ...] = ()
         self.latest_snapshot: Key | None = None  # of the answer
+
+    # Made on first use, so that a queued request's many choices do not each copy its prompt.
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt, *self._given]
+
+    @cached_property
+    def keys(self) -> KeyChain:
+        return KeyChain(self.tokens, self._fingerprint, self.request.cache_salt)
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.tokens)
 
     @property
     def end(self) -> int:

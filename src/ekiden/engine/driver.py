@@ -75,15 +75,18 @@ class Driver:
 
     def drain(self, seconds: float) -> None:
         """Ask routers to send no more, and finish once idle or after `seconds`."""
-        self._greeting = [self._greeting[0], Draining()]
-        for link in self._links.values():
-            link.send([Draining()])
+        self._announce_drain()
         self._loop.call_later(DRAIN_POLL_SECONDS, self._finish_if_idle, time.monotonic() + seconds)
 
+    def _announce_drain(self) -> None:
+        if Draining() not in self._greeting:
+            self._greeting.append(Draining())
+            for name, link in self._links.items():
+                if name.startswith(ACCEPTED):
+                    link.send([Draining()])
+
     def _finish_if_idle(self, deadline: float) -> None:
-        status = self._core.status()
-        busy = status.requests.running or status.requests.waiting or status.leases
-        if busy and time.monotonic() < deadline:
+        if self._core.status().busy and time.monotonic() < deadline:
             self._loop.call_later(DRAIN_POLL_SECONDS, self._finish_if_idle, deadline)
         elif not self.finished.done():
             self.finished.set_result(None)
@@ -101,6 +104,9 @@ class Driver:
             self.finished.set_exception(error)
 
     def _receive(self, name: str, messages: list[Message]) -> None:
+        # Peers are greeted like routers, and their draining is not ours.
+        if Draining() in messages and name.startswith(ACCEPTED):
+            self._announce_drain()
         if Describe() in messages:
             self._links[name].send([self._describe()])
         self._turn(*(Received(name, message) for message in messages))

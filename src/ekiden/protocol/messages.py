@@ -71,7 +71,7 @@ class ModelFiles(Struct, frozen=True, tag=True):
 
 
 class Draining(Struct, frozen=True, tag=True):
-    """The engine will exit when its work is done. New work should go elsewhere."""
+    """The engine will stop soon: send new work elsewhere. Its own front end tells it so."""
 
 
 # Between a decoder and the grantor of a lease. These may be lost, late or repeated.

@@ -45,6 +45,10 @@ class EngineStatus(Struct, frozen=True, tag=True):
     loaded_bytes: int = 0
     quarantined_blocks: int = 0
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.requests.running or self.requests.waiting or self.leases)
+
 
 class EngineInfo(Struct, frozen=True, tag=True):
     """An engine's first message to a front end."""

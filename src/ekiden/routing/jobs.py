@@ -27,6 +27,7 @@ class Job:
         self.request = request
         self.marks = prefix_marks(request.prompt, request.cache_salt)
         goal = request.goal
+        self.length = len(request.prompt) + (goal.max_tokens if isinstance(goal, Generate) else 0)
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
         self.written: dict[int, list[int]] = (
             {choice: list(goal.output) for choice in goal.choices}
@@ -35,11 +36,11 @@ class Job:
         )
         self.attempts: list[Attempt] = []
         self.ticket_sent = False
-        self.model: tuple[str, str] | None = None  # fixed by the first token
         self.cached_tokens: int | None = None
         self.strikes = 0  # workers lost under it since its last token
         self.paused = False
         self.refused_by: str | None = None
+        self.refused_since: float | None = None
 
     def unassigned(self) -> list[list[int]]:
         """Open choices that no worker has, in groups that can share a prefill."""

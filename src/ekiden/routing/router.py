@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ekiden.protocol.events import Disconnected, Received, Send, Warn
 from ekiden.protocol.messages import Abort, Draining, Message, Offer, Ping, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
+from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import Ticket, difference
 from ekiden.routing.events import (
     Connected,
@@ -50,6 +51,7 @@ class Router:
         self.workers: dict[str, Worker] = {}
         self.jobs: dict[str, Job] = {}
         self.failovers = 0
+        self._reference: Worker | None = None  # the first decoder: its model is the one we serve
         self._config = config
         self._timers = Timers()
         self._commands: list[RouterCommand] = []
@@ -65,6 +67,7 @@ class Router:
             case Received(link, message) if link in self.workers:
                 self._receive(self.workers[link], message)
             case Start(request):
+                self._reference = self._reference or next(iter(self.workers.values()), None)
                 self.jobs[request.id] = job = Job(request)
                 self._dispatch(job)
             case Stop(name, choice) if name in self.jobs:
@@ -90,17 +93,33 @@ class Router:
     def next_deadline(self) -> float | None:
         return self._timers.next_deadline()
 
+    def serves(self, info: EngineInfo) -> bool:
+        """Whether an engine has our model. Another would answer in the wrong model's words."""
+        ours, theirs = (
+            (self._reference.info if self._reference else info).fingerprint,
+            info.fingerprint,
+        )
+        return (ours.weights, ours.dtype) == (theirs.weights, theirs.dtype)
+
     # Workers
 
     def _add(self, worker: Worker) -> None:
-        for other in self.workers.values():
-            if field := difference(other.info.fingerprint, worker.info.fingerprint):
-                text = f"{worker.link} differs from {other.link} in {field}: they cannot hand off."
-                self._commands.append(Warn(text))
-                break
         self.workers[worker.link] = worker
+        unchecked = [worker]
+        if self._reference is None and worker.role != "prefill":
+            self._reference, unchecked = worker, list(self.workers.values())
+        for other in unchecked:
+            self._warn_if_different(other)
         self._retry_parked = True
         self._ping(worker)
+
+    def _warn_if_different(self, worker: Worker) -> None:
+        if self._reference is None:
+            return
+        if field := difference(self._reference.info.fingerprint, worker.info.fingerprint):
+            cost = "they cannot hand off" if self.serves(worker.info) else "it gets no work"
+            text = f"{worker.link} differs from the first decoder in {field}: {cost}."
+            self._commands.append(Warn(text))
 
     def _ping(self, worker: Worker) -> None:
         # Counting pings, not seconds, so that a pause of our own condemns nobody.
@@ -157,7 +176,7 @@ class Router:
         """Give every open choice a worker, or park the job."""
         if job.paused or not (groups := job.unassigned()):
             return
-        fit = [worker for worker in self.workers.values() if job.model in (None, worker.model)]
+        fit = [worker for worker in self.workers.values() if self._fits(job, worker)]
         fit = [worker for worker in fit if worker.link != job.refused_by] or fit
         if not fit:
             self._parked[job] = None
@@ -173,6 +192,9 @@ class Router:
         self._parked.pop(job, None)
         for choices in groups:
             self._start_attempt(job, choices, fit)
+
+    def _fits(self, job: Job, worker: Worker) -> bool:
+        return job.length <= worker.info.cache_tokens and self.serves(worker.info)
 
     def _start_attempt(self, job: Job, choices: list[int], workers: list[Worker]) -> None:
         request = job.remainder(self._mint(), choices)
@@ -197,6 +219,7 @@ class Router:
             for worker in self.workers.values()
             if worker.role == "prefill"
             and not worker.draining
+            and len(decode.request.prompt) <= worker.info.cache_tokens
             and worker.info.fingerprint == decode.worker.info.fingerprint
         ]
 
@@ -220,7 +243,7 @@ class Router:
             return
         if attempt.export:
             self._retire(attempt.export)
-        job.model, job.strikes = attempt.worker.model, 0
+        job.strikes, job.refused_since = 0, None
         self._end_trial(job)
         if job.cached_tokens is None:
             job.cached_tokens = output.cached_tokens
@@ -243,11 +266,13 @@ class Router:
         self._send(decode.worker, Offer(decode.request.id, exported.ticket))
 
     def _refused(self, attempt: Attempt, failed: Failed) -> None:
-        job = attempt.job
+        job, now = attempt.job, self._timers.now
+        if job.refused_since is None:
+            job.refused_since = now
         self._retire(attempt)
         if attempt.decode is not None:
             self._send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
-        elif failed.cause == "invalid":
+        elif failed.cause == "invalid" or now - job.refused_since > self._config.outage_seconds:
             self._finish(job, replace(failed, id=job.request.id))
         else:
             job.refused_by = attempt.worker.link

@@ -21,11 +21,6 @@ class Worker:
         self.draining = False
         self._prefixes: OrderedDict[int, None] = OrderedDict()
 
-    @property
-    def model(self) -> tuple[str, str]:
-        """Workers that agree on this write the same tokens."""
-        return self.info.fingerprint.weights, self.info.fingerprint.dtype
-
     def cached_tokens(self, marks: Sequence[int]) -> int:
         """A guess, from what we sent here before. The worker's own cache has the last word."""
         missing = (i for i, mark in enumerate(marks) if mark not in self._prefixes)

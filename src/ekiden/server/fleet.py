@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
+from msgspec.structs import replace
+
 from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.options import Options
 from ekiden.protocol.events import Send, Warn
-from ekiden.protocol.messages import Message
+from ekiden.protocol.messages import Draining, Message
 from ekiden.protocol.requests import Failed, Request
 from ekiden.protocol.status import EngineInfo, WorkerStatus
 from ekiden.protocol.tickets import Ticket
-from ekiden.routing.events import Deliver, Discard, Hangup, RouterEvent, Start, Stop
+from ekiden.routing.events import Connected, Deliver, Discard, Hangup, RouterEvent, Start, Stop
 from ekiden.routing.router import Router, RouterConfig
 from ekiden.server.links import WorkerLink
 from ekiden.server.metrics import Latencies, Scrape
@@ -23,6 +25,7 @@ from ekiden.server.streams import Stream
 from ekiden.wire import addresses
 
 DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
+DRAIN_POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class Fleet:
             )
         )
         self._latencies = Latencies()
+        self._last_infos: list[EngineInfo] = []
         self._streams: dict[str, Stream] = {}
         self._events: deque[RouterEvent] = deque()
         self._turning = False
@@ -71,7 +75,7 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return bool(self._router.workers)
+        return any(map(self.can_serve, self.workers.values()))
 
     @property
     def vocab_size(self) -> int:
@@ -117,7 +121,25 @@ class Fleet:
         self._tell(Discard(ticket))
 
     async def status(self) -> list[WorkerStatus]:
-        return await asyncio.gather(*(worker.status() for worker in self.workers.values()))
+        workers = list(self.workers.values())
+        statuses = await asyncio.gather(*(worker.status() for worker in workers))
+        return [
+            replace(s, healthy=self.can_serve(w)) for w, s in zip(workers, statuses, strict=True)
+        ]
+
+    def can_serve(self, worker: WorkerLink) -> bool:
+        return worker.connected.is_set() and bool(worker.info and self._router.serves(worker.info))
+
+    def announce_drain(self) -> None:
+        """If we are a single worker, have routers elsewhere send our engine no more."""
+        if self.engine_port is not None:
+            for worker in self.workers.values():
+                worker.send([Draining()])
+
+    async def wait_idle(self) -> None:
+        """If we are a single worker, wait for what those routers gave it, leases included."""
+        while self.engine_port is not None and any(w.engine.busy for w in await self.status()):
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     async def scrape(self, model: str) -> Scrape:
         workers, router = await self.status(), self._router
@@ -127,8 +149,13 @@ class Fleet:
         )
 
     def _infos(self) -> list[EngineInfo]:
-        if infos := [worker.info for worker in self.workers.values() if worker.info is not None]:
-            return infos
+        """Of the workers that can serve. While there is none, of those that last could."""
+        workers = self.workers.values()
+        self._last_infos = [
+            w.info for w in workers if w.info and self.can_serve(w)
+        ] or self._last_infos
+        if self._last_infos:
+            return self._last_infos
         raise UnavailableError("No worker has been reached yet.")
 
     def _tell(self, *events: RouterEvent) -> None:
@@ -148,6 +175,8 @@ class Fleet:
         while self._events:
             event = self._events.popleft()
             self._router.handle(event, now)
+            if isinstance(event, Connected) and self._router.serves(event.info):
+                self._last_infos = [event.info]
             if isinstance(event, Stop):
                 self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
                 touched.add(event.id)

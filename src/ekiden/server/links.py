@@ -81,18 +81,15 @@ class WorkerLink:
         pid = self.info.pid if healthy and self.info else None
         return WorkerStatus(self.name, self.role, pid, healthy, self._status)
 
-    async def describe(self) -> ModelFiles:
-        while True:
-            await self.connected.wait()
-            assert self._link is not None
-            self._files = files = asyncio.Future[ModelFiles]()
-            self.send([Describe()])
-            either: list[asyncio.Future[Any]] = [files, self._link.closed]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            self._files = None
-            if files.done():
-                return files.result()
-            await asyncio.sleep(RECONNECT_SECONDS[0])
+    async def describe(self) -> ModelFiles | None:
+        """None if the link breaks first."""
+        assert self._link is not None
+        self._files = files = asyncio.Future[ModelFiles]()
+        self.send([Describe()])
+        either: list[asyncio.Future[Any]] = [files, self._link.closed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        self._files = None
+        return files.result() if files.done() else None
 
     def _events(self, messages: list[Message]) -> list[RouterEvent]:
         events: list[RouterEvent] = []

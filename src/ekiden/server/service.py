@@ -67,6 +67,7 @@ class Service:
                 self._app.state.frontend = frontend
                 on_ready(frontend)
                 await asyncio.wait([http])
+                await frontend.fleet.wait_idle()
 
         life = asyncio.create_task(live())
         for number, grace in ((signal.SIGINT, 0.0), (signal.SIGTERM, self._drain_seconds)):
@@ -87,6 +88,7 @@ class Service:
 
         self._http.should_exit = True
         if grace_seconds and self._app.state.frontend is not None:
+            self._app.state.frontend.fleet.announce_drain()
             asyncio.get_running_loop().call_later(grace_seconds, cancel)
         else:
             cancel()
