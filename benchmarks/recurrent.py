@@ -2,12 +2,13 @@
 
     python -m benchmarks.recurrent [--llama-cpp SOURCE --llama-bench PROGRAM]
 
-The weights are random, and stored as bfloat16. transformers runs in both float32 and bfloat16,
-and the ratio is to whichever is faster.
+The weights are random, and stored as bfloat16. transformers runs in float32 unless told
+otherwise, since bfloat16 is much slower on a processor without instructions for it.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -81,7 +82,11 @@ def time_llama_cpp(program: Path, gguf: Path, threads: int) -> Rates:
 
 
 def convert(source: Path, python: str, folder: Path, gguf: Path) -> bool:
-    command = [python, source / "convert_hf_to_gguf.py", folder, "--outtype", "f16"]
+    copy = shutil.copytree(folder, gguf.with_name("checkpoint"))
+    config = (copy / "config.json").read_text()  # the converter knows only the published names
+    config = config.replace("linear_attention", "mamba").replace("full_attention", "attention")
+    (copy / "config.json").write_text(config)
+    command = [python, source / "convert_hf_to_gguf.py", copy, "--outtype", "f16"]
     result = subprocess.run([*command, "--outfile", gguf], capture_output=True, text=True)
     if result.returncode:
         print("llama.cpp cannot convert it:", result.stderr.strip().splitlines()[-1])
@@ -91,13 +96,11 @@ def convert(source: Path, python: str, folder: Path, gguf: Path) -> bool:
 def compare(family: str, arguments: argparse.Namespace, gguf: Path) -> None:
     folder = tiny_models.cached(family, **MODELS[family])
     timer = Timer(folder, arguments.threads)
-    single = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    half = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    print(f"{family}, {single.num_parameters() / 1e6:.0f}M parameters")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.transformers_dtype)
+    print(f"{family}, {model.num_parameters() / 1e6:.0f}M parameters")
     peers = {
         "Ekiden": lambda: time_ekiden(timer),
-        "transformers, float32": lambda: time_transformers(single),
-        "transformers, bfloat16": lambda: time_transformers(half),
+        "transformers": lambda: time_transformers(model),
     }
     if arguments.llama_cpp and convert(arguments.llama_cpp, arguments.python, folder, gguf):
         peers["llama.cpp, F16"] = lambda: time_llama_cpp(
@@ -110,7 +113,7 @@ def compare(family: str, arguments: argparse.Namespace, gguf: Path) -> None:
     ]
     for name, (prefill, decode) in zip(peers, medians, strict=True):
         print(f"  {name:24} prefill {prefill:5.0f}  decode {decode:5.1f} tokens/s")
-    prefill, decode = (medians[0][i] / max(medians[1][i], medians[2][i]) for i in range(2))
+    prefill, decode = (medians[0][i] / medians[1][i] for i in range(2))
     print(f"  {'Ekiden / transformers':24} prefill {prefill:4.1f}x  decode {decode:4.1f}x")
 
 
@@ -119,6 +122,7 @@ def main() -> None:
     parser.add_argument("--family", choices=MODELS, help="default: each")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--transformers-dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--llama-cpp", type=Path, help="its source folder, for the converter")
     parser.add_argument("--llama-bench", type=Path, default="llama-bench")
     parser.add_argument("--python", default=sys.executable, help="runs the converter")

@@ -22,7 +22,8 @@ def compile_kernel(name: str, format: str, symbol: str, machine: Any) -> bytes:
     hints = get_type_hints(function, include_extras=True)
     del hints["return"]
     kinds = [getattr(hint, "__metadata__", [hint])[0] for hint in hints.values()]
-    known = {int: types.int64, "count": types.int64, float: types.float64, **POINTERS}
+    known: dict[Any, Any] = {int: types.int64, "count": types.int64, float: types.float64}
+    known |= POINTERS
     signature = tuple(known[format if kind == "stored" else kind] for kind in kinds)
     compiled = njit(types.void(*signature), **OPTIONS)(function)
 
