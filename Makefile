@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test lint connectors
 
 # For example: make run ARGS="--port 9000"
 run: $(VENV)/installed
 	$(BIN)/ekiden serve --prefill 1 --decode 1 $(ARGS)
 
+# Tests of NIXL and Mooncake skip unless `make connectors` has been run.
 test: $(VENV)/installed-dev
 	$(BIN)/pytest $(ARGS)
 
@@ -16,6 +17,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+connectors: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet --editable '.[dev,nixl,mooncake]'
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ekiden needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from ekiden.cluster.local import deploy
+from ekiden.connectors import catalog
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
 from ekiden.models.hub import fetch
 from ekiden.options import DEFAULT_MODEL, Options, make_options
@@ -43,6 +44,7 @@ class LLM:
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
         self._options = make_options(model=str(model), **flags)
+        catalog.check(self._options.connector, self._options.kv_store)
         folder = fetch(self._options.model)
         self._tokenizer = Tokenizer(folder)
         self._thread = _LoopThread()

@@ -6,9 +6,11 @@ from typing import Literal
 import msgspec
 
 from ekiden.errors import EkidenError
+from ekiden.transfer_config import translate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 256
+MAX_SOURCES = 8  # connectors, and stores
 
 Role = Literal["prefill", "decode", "both"]
 
@@ -59,6 +61,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     transfer_timeout_seconds: float = 10.0
     worker_timeout_seconds: float = 5.0
     drain_seconds: float = 30.0
+    connector: tuple[str, ...] = ()  # the preferred one first; tcp always follows
+    kv_store: tuple[str, ...] = ()  # URLs, nearest first; they may hold passwords
 
     def __post_init__(self) -> None:
         for name, (least, greatest) in _RANGES.items():
@@ -69,6 +73,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
         if self.prefill and not self.decode:
             raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
+        for name in ("connector", "kv_store"):
+            if len(getattr(self, name)) > MAX_SOURCES:
+                raise EkidenError(f"{flag(name)} may be given at most {MAX_SOURCES} times.")
+        if self.kv_store and not self.enable_prefix_caching:
+            raise EkidenError("--kv-store keeps prefixes: drop it, or --no-enable-prefix-caching.")
         if self.api_key == "":
             raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
 
@@ -77,6 +86,14 @@ def make_options(**values: object) -> Options:
     """Build options from untyped values, with an error that names the one at fault."""
     if isinstance(size := values.get("kv_cache_memory_bytes"), str):
         values["kv_cache_memory_bytes"] = parse_size(size)
+    for name in ("connector", "kv_store"):
+        given = values.pop(name, None)
+        if given is not None:
+            values[name] = [given] if isinstance(given, str) else given
+    if (config := values.pop("kv_transfer_config", None)) is not None:
+        for name, value in translate(config).items():
+            if values.setdefault(name, value) != value:
+                raise EkidenError(f"--kv-transfer-config and {flag(name)} disagree. Drop one.")
     try:
         return msgspec.convert(values, Options)
     except msgspec.ValidationError as error:

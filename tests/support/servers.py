@@ -48,7 +48,7 @@ def is_alive(process):
 class Server:
     """`with Server("--prefill", 1, "--decode", 1) as server:` is ready inside, and gone after."""
 
-    def __init__(self, *flags, model=DEFAULT_MODEL, api_key=None, env=None, command=None):
+    def __init__(self, *flags, model=DEFAULT_MODEL, api_key=None, env=None, command=None, under=()):
         self.api_key = api_key
         self.url = None
         self._descendants = set()
@@ -56,6 +56,7 @@ class Server:
         environment = os.environ | {"EKIDEN_API_KEY": api_key or ""} | (env or {})
         self.process = subprocess.Popen(
             [
+                *under,
                 *EKIDEN,
                 *([command] if command else ["serve", str(model)]),
                 "--port",

@@ -42,7 +42,19 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "enable_prefix_caching": (bool, None, "reuse earlier prompts' cache (default: on)"),
         "enable_speculation": (bool, None, "guess tokens that repeat the context (default: on)"),
     },
+    "connectors and stores": {
+        "connector": (list, "NAME", "tcp, nixl, mooncake or a plug-in's; repeats (default: tcp)"),
+        "kv_store": (
+            list,
+            "URL",
+            "memory://?size=2GiB, file:///dir?size=20GiB, redis://host:port or "
+            "mooncake://host:port; repeats, nearest first",
+        ),
+        "kv_transfer_config": (str, "JSON", "vLLM's spelling of --role and --connector"),
+    },
 }
+
+FIELDS = (*Options.__struct_fields__, "kv_transfer_config")  # which only sets other fields
 
 
 def add_flags(parser: argparse.ArgumentParser, fields: Container[str]) -> None:
@@ -55,14 +67,17 @@ def add_flags(parser: argparse.ArgumentParser, fields: Container[str]) -> None:
             if kind is bool:
                 group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
                 continue
-            if default := getattr(defaults, name):
+            if kind is list:
+                group.add_argument(flag(name), action="append", metavar=placeholder, help=text)
+                continue
+            if default := getattr(defaults, name, None):
                 text += f" (default: {default})"
             accepted: dict[str, Any] = {"choices" if isinstance(kind, tuple) else "type": kind}
             group.add_argument(flag(name), metavar=placeholder, help=text, **accepted)
 
 
 def read_options(arguments: argparse.Namespace, **fixed: object) -> Options:
-    given = {name: getattr(arguments, name, None) for name in Options.__struct_fields__} | fixed
+    given = {name: getattr(arguments, name, None) for name in FIELDS} | fixed
     if given["api_key"] is None:
         given["api_key"] = os.environ.get("EKIDEN_API_KEY") or None
     return make_options(**{name: value for name, value in given.items() if value is not None})

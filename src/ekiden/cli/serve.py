@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from ekiden.cli.flags import add_flags, read_options
+from ekiden.cli.flags import FIELDS, add_flags, read_options
 from ekiden.cli.hosting import Host, say
+from ekiden.connectors import catalog
 from ekiden.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
@@ -27,11 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})",
     )
-    add_flags(parser, Options.__struct_fields__)
+    add_flags(parser, FIELDS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
+    catalog.check(options.connector, options.kv_store)
     host = Host(options)
     host.serve(_open_frontend(options))
     return 0

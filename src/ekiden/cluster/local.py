@@ -31,7 +31,7 @@ async def deploy(options: Options, folder: Path) -> AsyncIterator[Fleet]:
             yield fleet
     finally:
         await _cancel(tasks)
-        await asyncio.gather(*(supervisor.kill() for supervisor in supervisors))
+        await asyncio.gather(*(supervisor.stop() for supervisor in supervisors))
 
 
 def _roles(options: Options) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ekiden.wire import addresses
 BACK_OFF_SECONDS = (0.1, 30.0)  # the first wait, doubled up to the second
 STABLE_SECONDS = 10.0  # an engine that lasted this long starts the back-off afresh
 FROZEN_TIMEOUTS = 3  # an engine that is out of reach for this many worker timeouts is replaced
+SAVE_SECONDS = 3.0  # a little over what an engine allows itself
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +74,18 @@ class Supervisor:
                     log.warning("Cannot restart %s: %s", self._launch.name, error)
                     await self.kill()
 
+    async def stop(self) -> None:
+        """End the engine now, but for a moment in which it writes out its pending saves."""
+        try:
+            if self._process and self._launch.options.kv_store and self._listening.is_set():
+                with suppress(ProcessLookupError, TimeoutError):
+                    self._process.send_signal(signal.SIGINT)
+                    await asyncio.wait_for(self._process.wait(), SAVE_SECONDS)
+        finally:
+            await self.kill()
+
     async def kill(self) -> None:
-        # An engine has nothing to save, and only this signal ends a frozen one.
+        # Only this signal ends a frozen engine.
         if self._process is not None:
             with suppress(ProcessLookupError):
                 self._process.kill()

@@ -1,6 +1,6 @@
-"""What every connector is given, and what it promises."""
+"""What connectors and stores are given, and what they promise. All of this is public."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,5 +29,24 @@ class Connector(Protocol):
 
     def cancel(self, op: int) -> None:
         """Ask a transfer to stop. It may go on writing until it has settled."""
+
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    """Keeps bytes under keys, for as long as it likes. It is made from its URL.
+
+    Several threads call it at once. A call may block, but must end, and raises if the store is
+    down or full. A later call must try again. Keys are 64 hexadecimal digits.
+    """
+
+    def has(self, keys: Sequence[str]) -> Sequence[bool]: ...
+
+    def get(self, keys: Sequence[str]) -> Sequence[bytes | None]: ...
+
+    def put(self, entries: Mapping[str, bytes]) -> None:
+        """A key's value never changes, so a store that has the key may keep either."""
+
+    def delete(self, keys: Sequence[str]) -> None: ...
 
     def close(self) -> None: ...

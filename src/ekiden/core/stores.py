@@ -55,13 +55,13 @@ class Stores:
         if op not in self._lookups:
             return
         sequence, wanted = self._lookups.pop(op)
-        offer = sequence.offers[self._asked[sequence].pop(op)]
+        offer = sequence.offers.get(self._asked[sequence].pop(op), set())
         offer.update(pair for pair, there in zip(wanted, present, strict=False) if there)
-        # Nobody need wait for a far store when a near one has it all.
-        if not self._asked[sequence] or (
-            len(offer) == len(wanted) and op < min(self._asked[sequence])
-        ):
+        if not self._asked[sequence]:
             self.stop_asking(sequence)
+        elif len(offer) == len(wanted) and op < min(self._asked[sequence]):
+            # Nobody need wait for a far store, but its answer is wanted should the near one fail.
+            self._lines.move(sequence, Cause.ANSWERED)
 
     def stop_asking(self, sequence: Sequence) -> None:
         for op, store in self._asked.pop(sequence, {}).items():

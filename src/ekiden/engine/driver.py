@@ -6,21 +6,12 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
-from ekiden.connectors.base import Connector
+from ekiden.connectors.switchboard import Switchboard
 from ekiden.core.core import Core
-from ekiden.protocol.events import (
-    Cancel,
-    Disconnected,
-    Event,
-    Received,
-    Send,
-    StepDone,
-    Transfer,
-    Warn,
-)
+from ekiden.protocol.events import Disconnected, Event, Received, Send, StepDone, Warn
 from ekiden.protocol.messages import Describe, Draining, Message, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import SliceResult, Step
@@ -38,7 +29,7 @@ class Driver:
         self,
         core: Core,
         run_step: Callable[[Step], tuple[SliceResult, ...]],
-        connectors: Mapping[str, Connector],
+        switchboard: Switchboard,
         info: EngineInfo,
         describe: Callable[[], ModelFiles],
         cluster_key: bytes,
@@ -46,7 +37,7 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self.finished: asyncio.Future[None] = self._loop.create_future()
         self._core = core
-        self._connectors = connectors
+        self._switchboard = switchboard
         self._greeting: list[Message] = [info]
         self._describe = describe
         self._key = cluster_key
@@ -130,12 +121,10 @@ class Driver:
                     outgoing.setdefault(name, []).append(message)
                 case Step():
                     self._steps.put(command)
-                case Transfer():
-                    self._connectors[command.connector].start(command)
-                case Cancel(op, connector):
-                    self._connectors[connector].cancel(op)
                 case Warn(text):
                     log.warning("%s", text)
+                case _:
+                    self._switchboard.obey(command)
         for name, messages in outgoing.items():
             if name not in self._links and not name.startswith(ACCEPTED):
                 self._keep(name, Link.dial(name, self._key, partial(self._receive, name)))

@@ -13,14 +13,15 @@ from pathlib import Path
 import uvloop
 
 from ekiden.cache.pools import size_pools
-from ekiden.connectors.base import Connector, Setup
-from ekiden.connectors.tcp import TcpConnector
+from ekiden.connectors.base import Setup
+from ekiden.connectors.switchboard import Switchboard
 from ekiden.core.context import Config
 from ekiden.core.core import Core
 from ekiden.engine.driver import Driver
 from ekiden.engine.launch import Launch, Launched
 from ekiden.engine.runner import Runner
 from ekiden.options import Options
+from ekiden.protocol.events import Event
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.wire import addresses
@@ -42,19 +43,25 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
     runner.warm_up()
     listener = addresses.listen(options.host)
     host, port = _advertised_host(options), listener.getsockname()[1]
+
+    def report(event: Event) -> None:
+        driver.post(event)
+
     setup = Setup(
         pools=pools,
         host=options.host,
         advertised_host=host,
         cluster_key=launch.cluster_key,
-        report=lambda event: driver.post(event),
+        report=report,
     )
-    connectors: dict[str, Connector] = {"tcp": TcpConnector(setup)}
+    switchboard = Switchboard(options.connector, options.kv_store, setup, report)
+    await switchboard.greet()
     config = Config(
         boot=secrets.token_hex(8),
         address=addresses.join(host, port),
         cluster_key=launch.cluster_key,
-        endpoints={name: connector.endpoint for name, connector in connectors.items()},
+        endpoints=switchboard.endpoints,
+        stores=switchboard.stores,
         fingerprint=runner.fingerprint,
         layout=runner.layout,
         pool_blocks=tuple(pool_blocks),
@@ -78,13 +85,16 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         cache_tokens=core.cache_tokens,
     )
     driver: Driver = Driver(
-        core, runner.run, connectors, info, partial(_describe, launch), launch.cluster_key
+        core, runner.run, switchboard, info, partial(_describe, launch), launch.cluster_key
     )
     await loop.create_server(driver.accept, sock=listener)
     loop.add_signal_handler(signal.SIGTERM, driver.drain, options.drain_seconds)
+    loop.add_signal_handler(signal.SIGINT, driver.drain, 0)
     gc.freeze()  # or a full collection would walk all of Numba's objects between two tokens
     answer(Launched(port=port))
     await driver.finished
+    await switchboard.close()
+    os._exit(0)  # the loop would wait for a thread that a store has hung
 
 
 def _describe(launch: Launch) -> ModelFiles:

@@ -31,6 +31,13 @@ def is_wildcard(host: str) -> bool:
         return False
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def from_this_host(host: str) -> str:
     """The name by which a process on this host reaches a socket bound to `host`."""
     if not is_wildcard(host):

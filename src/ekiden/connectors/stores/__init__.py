@@ -1,0 +1,1 @@
+"""Places where cache blocks outlive eviction and restarts."""

@@ -1,0 +1,36 @@
+"""The format of a stored block: a version, a checksum that also covers the key, and the bytes."""
+
+import hashlib
+from importlib.metadata import version
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+MAGIC = b"EKV\x01"  # the last byte is the version
+HEADER_BYTES = len(MAGIC) + 16
+
+# Releases that share a store never meet each other's entries: their kernels may round differently.
+_RELEASE = hashlib.sha256(MAGIC + version("ekiden").encode()).digest()
+
+
+def store_key(group: int, key: bytes) -> str:
+    return hashlib.sha256(_RELEASE + group.to_bytes(4, "little") + key).hexdigest()
+
+
+def seal(key: str, block: NDArray[np.uint8]) -> bytes:
+    return b"".join((_header(key, block.data), block.data))
+
+
+def unseal(key: str, value: bytes | None, size: int) -> NDArray[np.uint8] | None:
+    """The block, unless the entry is missing, damaged or another key's."""
+    if value is None or len(value) != HEADER_BYTES + size:
+        return None
+    block = memoryview(value)[HEADER_BYTES:]
+    return np.frombuffer(block, np.uint8) if value[:HEADER_BYTES] == _header(key, block) else None
+
+
+def _header(key: str, block: memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(block)
+    return MAGIC + checksum.digest()

@@ -1,0 +1,126 @@
+"""Carries out a core's commands with an engine's connectors and stores. Nothing here blocks."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ekiden.connectors import catalog
+from ekiden.connectors.base import Connector, Setup
+from ekiden.connectors.stores.client import Block, StoreClient
+from ekiden.connectors.stores.entries import store_key
+from ekiden.protocol.events import (
+    Cancel,
+    Entry,
+    Fetch,
+    Found,
+    Lookup,
+    Save,
+    Settled,
+    Stuck,
+    Transfer,
+)
+
+CLOSE_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Switchboard:
+    """Make it on the event loop. `report` must take events from any thread, and queue them."""
+
+    def __init__(
+        self,
+        connectors: Sequence[str],
+        store_urls: Sequence[str],
+        setup: Setup,
+        report: Callable[[Settled | Stuck | Found], None],
+    ) -> None:
+        self._pools = setup.pools
+        self._report = report
+        self._connectors: dict[str, Connector] = {
+            name: catalog.open_connector(name, setup)
+            for name in dict.fromkeys((*connectors, catalog.FALLBACK))
+        }
+        self._stores = {
+            name: StoreClient(name, url, catalog.open_store(url))
+            for name, url in zip(catalog.store_names(store_urls), store_urls, strict=True)
+        }
+        self.endpoints = {name: connector.endpoint for name, connector in self._connectors.items()}
+        self.stores = tuple(self._stores)
+        self._copier = ThreadPoolExecutor(1, "save")
+        self._reads: dict[int, asyncio.Task[Any]] = {}
+        self._saves: set[asyncio.Task[None]] = set()
+
+    async def greet(self) -> None:
+        await asyncio.gather(*(store.greet() for store in self._stores.values()))
+
+    def obey(self, command: Transfer | Lookup | Fetch | Save | Cancel) -> None:
+        match command:
+            case Transfer():
+                self._connectors[command.connector].start(command)
+            case Lookup(op):
+                self._begin(op, self._look_up(command))
+            case Fetch(op, store, entries):
+                # In a callback, since a task that is cancelled early never runs at all.
+                self._begin(op, self._stores[store].fetch(self._blocks(entries))).add_done_callback(
+                    lambda task: self._report(Settled(op, _succeeded(task)))
+                )
+            case Save(op):
+                task = asyncio.create_task(self._save(command))
+                self._saves.add(task)
+                task.add_done_callback(self._saves.discard)
+            # By op first: Mooncake's connector and its store have one name.
+            case Cancel(op) if op in self._reads:
+                self._reads[op].cancel()
+            case Cancel(op, source) if source in self._connectors:
+                self._connectors[source].cancel(op)
+
+    async def close(self) -> None:
+        """Finish the pending saves and close everything, or give up after a short while."""
+
+        async def close_stores() -> None:
+            for task in self._reads.values():
+                task.cancel()
+            await asyncio.gather(*self._saves)
+            await asyncio.gather(*(store.close() for store in self._stores.values()))
+
+        connectors = (asyncio.to_thread(connector.close) for connector in self._connectors.values())
+        try:
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await asyncio.gather(close_stores(), *connectors)
+        except TimeoutError:
+            log.warning("Stopping now, although a store or connector has not finished.")
+
+    def _begin(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._reads[op] = task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._reads.pop(op))
+        return task
+
+    async def _look_up(self, lookup: Lookup) -> None:
+        keys = [store_key(group, key) for group, key in lookup.keys]
+        self._report(Found(lookup.op, tuple(await self._stores[lookup.store].look_up(keys))))
+
+    async def _save(self, save: Save) -> None:
+        blocks = self._blocks(save.entries)
+        counts = {name: self._stores[name].admit(blocks) for name in save.stores}
+        try:
+            if wanted := blocks[: max(counts.values())]:
+                loop = asyncio.get_running_loop()
+                copies = await loop.run_in_executor(self._copier, _copy, wanted)
+                for name, count in counts.items():
+                    self._stores[name].save(copies[:count])
+        finally:
+            self._report(Settled(save.op, True))
+
+    def _blocks(self, entries: Sequence[Entry]) -> list[Block]:
+        return [(store_key(e.group, e.key), self._pools[e.group][e.block]) for e in entries]
+
+
+def _copy(blocks: list[Block]) -> list[Block]:
+    return [(key, block.copy()) for key, block in blocks]
+
+
+def _succeeded(task: asyncio.Task[bool]) -> bool:
+    return not task.cancelled() and task.exception() is None and task.result()

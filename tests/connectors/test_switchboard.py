@@ -1,0 +1,232 @@
+"""A core's commands, carried out on real stores that are healthy, damaged, hung and down."""
+
+import asyncio
+import itertools
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from ekiden.connectors.base import Setup
+from ekiden.connectors.stores import client
+from ekiden.connectors.stores.memory import MemoryStore
+from ekiden.connectors.switchboard import Switchboard
+from ekiden.protocol.events import Cancel, Entry, Fetch, Lookup, Save
+from tests.support.servers import free_port
+from tests.support.services import mooncake_master, private_network, redis_server
+
+BLOCKS = 600  # more than two batches
+
+
+class Board:
+    def __init__(self, *urls):
+        rng = np.random.default_rng(0)
+        self.pools = [rng.integers(1, 256, (BLOCKS, 512), np.uint8) for _ in range(2)]
+        self.truth = [pool.copy() for pool in self.pools]
+        self._serials, self._replies = itertools.count(), {}
+        setup = Setup(
+            pools=self.pools,
+            host="127.0.0.1",
+            advertised_host="127.0.0.1",
+            cluster_key=b"key",
+            report=None,
+        )
+        self.switchboard = Switchboard((), urls, setup, self._report)
+        self.name = self.switchboard.stores[0]
+
+    def _report(self, event):
+        self._replies[event.op].set_result(event)  # raises if it is reported twice
+
+    def begin(self, kind, *fields):
+        op = next(self._serials)
+        self._replies[op] = reply = asyncio.get_running_loop().create_future()
+        self.switchboard.obey(kind(op, *fields))
+        return op, reply
+
+    async def has(self, entries, store=None):
+        keys = tuple((entry.group, entry.key) for entry in entries)
+        return (await self.begin(Lookup, store or self.name, keys)[1]).present
+
+    async def save(self, entries):
+        await self.begin(Save, self.switchboard.stores, entries)[1]
+
+    async def saved(self, entries, store=None):
+        async with asyncio.timeout(30):
+            while not all(await self.has(entries, store)):
+                await self.save(entries)
+                await asyncio.sleep(0.05)
+
+    async def fetch(self, entries):
+        for pool in self.pools:
+            pool.fill(0)
+        ok = (await self.begin(Fetch, self.name, entries)[1]).ok
+        for entry in entries if ok else ():
+            assert (self.pools[entry.group] == self.truth[entry.group])[entry.block].all()
+        for pool, truth in zip(self.pools, self.truth, strict=True):
+            pool[:] = truth
+        return ok
+
+
+def blocks(count=BLOCKS, groups=(0,), name=b""):
+    return tuple(Entry(g, name + b"%d" % i, i) for g in groups for i in range(count))
+
+
+def play(story, *urls):
+    async def main():
+        board = Board(*urls)
+        try:
+            await board.switchboard.greet()
+            await story(board)
+        finally:
+            await board.switchboard.close()
+
+    asyncio.run(main())
+
+
+@pytest.fixture(autouse=True)
+def short_rests(monkeypatch):
+    monkeypatch.setattr(client, "REST_SECONDS", 0.5)
+
+
+def test_groups_that_share_a_key_keep_their_own_bytes_and_blocks_are_free_once_settled(tmp_path):
+    async def save(board):
+        await board.save(blocks(groups=(0, 1)))
+        board.pools[0].fill(0)
+
+    async def load(board):
+        assert await board.has(blocks(2) + blocks(1, name=b"new")) == (True, True, False)
+        assert await board.fetch(blocks(groups=(0, 1)))
+        assert not await board.fetch(blocks(1, name=b"new"))
+
+    play(save, tmp_path.as_uri())
+    play(load, tmp_path.as_uri())
+
+
+DAMAGE = {
+    "version": lambda data, other: data[:3] + b"\x02" + data[4:],
+    "checksum": lambda data, other: data[:9] + bytes([data[9] ^ 1]) + data[10:],
+    "last byte": lambda data, other: data[:-1] + bytes([data[-1] ^ 128]),
+    "cut off": lambda data, other: data[:-1],
+    "empty": lambda data, other: b"",
+    "longer": lambda data, other: data + b"\0",
+    "another key's": lambda data, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_damaged_entries_are_refused_and_then_saved_afresh(damage, tmp_path, caplog):
+    async def story(board):
+        await board.saved(blocks(300))
+        files = sorted(tmp_path.glob("*/*.kv"))
+        for file, other in zip(files[::3], files[1::3], strict=True):
+            file.write_bytes(damage(file.read_bytes(), other.read_bytes()))
+        assert not await board.fetch(blocks(300))
+        await board.save(blocks(300))
+
+    async def healed(board):
+        assert await board.fetch(blocks(300))
+
+    play(story, tmp_path.as_uri())
+    play(healed, tmp_path.as_uri())
+    assert len(caplog.records) == 1
+
+
+def test_a_frozen_server_is_left_out_until_it_resumes_and_its_late_answer_lands_nowhere(caplog):
+    async def story(board):
+        await board.saved(blocks(8))
+        server.send_signal(signal.SIGSTOP)
+        op, cancelled = board.begin(Fetch, board.name, blocks(8))
+        await asyncio.sleep(0.05)
+        board.switchboard.obey(Cancel(op, board.name))
+        assert not (await cancelled).ok
+        assert not caplog.records  # it settled before the store was even thought slow
+        assert not await board.fetch(blocks(8))
+        _, found = board.begin(Lookup, board.name, ((0, b"0"),))
+        await asyncio.sleep(0)
+        assert found.result().present == (False,)
+        await board.save(blocks(8, name=b"new"))
+        board.pools[0].fill(0)
+        server.send_signal(signal.SIGCONT)
+        while not all(await board.has(blocks(8))):
+            await asyncio.sleep(0.05)
+        assert not board.pools[0].any()
+        assert await board.fetch(blocks(8))
+
+    with redis_server() as server:
+        play(story, f"redis://127.0.0.1:{server.port}")
+    assert ["took over" in message for message in caplog.messages] == [True]
+
+
+def test_a_fetch_that_is_cancelled_before_it_begins_still_settles():
+    async def story(board):
+        op, reply = board.begin(Fetch, board.name, blocks(1))
+        board.switchboard.obey(Cancel(op, board.name))
+        assert not (await reply).ok
+
+    play(story, "memory://")
+
+
+@pytest.mark.parametrize("kind", ["redis", "mooncake"])
+def test_a_server_that_starts_late_and_restarts_is_used_whenever_it_is_there(kind, caplog):
+    async def story(board):
+        for life in (b"first", b"second"):
+            assert await board.has(blocks(1)) == (False,)
+            with start(port=port):
+                await board.saved(blocks(8, name=life))
+                assert await board.fetch(blocks(8, name=life))
+            assert not await board.fetch(blocks(8, name=life))
+
+    start = redis_server if kind == "redis" else mooncake_master
+    with private_network():
+        port = free_port()
+        with start(port=port):  # skips if it is not installed
+            pass
+        play(story, f"{kind}://127.0.0.1:{port}" + "?size=16MiB" * (kind == "mooncake"))
+    assert sum(f"The {kind} store" in message for message in caplog.messages) == 1
+
+
+def test_a_full_server_still_serves_what_it_has(caplog):
+    async def story(board):
+        await board.saved(blocks(8))
+        admin.config_set("maxmemory", 1)
+        await board.save(blocks(8, name=b"new"))
+        while not caplog.records:
+            await asyncio.sleep(0.01)
+        assert await board.fetch(blocks(8))
+        assert {admin.ttl(key) > 500 for key in admin.keys("ekiden:*")} == {True}
+
+    with redis_server() as server:
+        admin = pytest.importorskip("redis").Redis("127.0.0.1", server.port)
+        play(story, f"redis://127.0.0.1:{server.port}?ttl=600")
+    assert ["cannot save" in message for message in caplog.messages] == [True]
+
+
+def test_a_wrong_password_is_reported_but_not_shown(caplog):
+    async def story(board):
+        assert await board.has(blocks(1)) == (False,)
+
+    with redis_server("--requirepass", "right") as server:
+        play(story, f"redis://default:hunter2@127.0.0.1:{server.port}")
+    assert "password" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_saves_beyond_the_budget_are_dropped_for_the_slow_store_only(monkeypatch, tmp_path, caplog):
+    gate, put = threading.Event(), MemoryStore.put
+    monkeypatch.setattr(MemoryStore, "put", lambda *arguments: gate.wait(30) and put(*arguments))
+    monkeypatch.setattr(client, "MAX_UNSAVED_BYTES", 10 * 512)
+
+    async def story(board):
+        for start in (0, 8):
+            await board.save(blocks()[start : start + 8])
+            while not all(await board.has(blocks(start + 8), "file")):
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
+        gate.set()
+        while not all(await board.has(blocks(10))):
+            await asyncio.sleep(0.01)
+        assert await board.has(blocks(16)) == (True,) * 10 + (False,) * 6
+
+    play(story, "memory://", tmp_path.as_uri())
+    assert caplog.messages == ["The memory store takes saves too slowly, so some are dropped."]

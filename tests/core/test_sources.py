@@ -1,0 +1,177 @@
+"""Several sources for one request: stores, the peer, and the planner that divides the work."""
+
+import random
+
+import pytest
+
+from ekiden.cache.layout import Kind
+from ekiden.cache.prefix import tail
+from ekiden.core.planner import Leg, Plan, make_plan
+from ekiden.protocol.events import Cancel, Fetch, Found, Lookup, Save, Settled, Transfer
+from ekiden.protocol.messages import Abort, Claim, Submit
+from tests.support.rig import BLOCK, DENSE, HYBRID, LAYOUTS, Rig, generate, prompt
+
+STORES = ("memory", "file")
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+class StoreRig(Rig):
+    def __init__(self, layout, **stocked):
+        """Each keyword stocks a store with a prompt of that many whole blocks."""
+        super().__init__(layout)
+        self.shelves = {name: {} for name in STORES}
+        for store, count in stocked.items():
+            self.start("earlier", stores=(store,))
+            self.send("earlier", Submit(generate("old", prompt(count * BLOCK + 1), max_tokens=1)))
+        self.history.clear()
+        self.prefiller, self.decoder = self.start("P"), self.start("D", stores=STORES)
+
+    def carry_out(self, name, command):
+        pools = self.nodes[name].model.pools
+        match command:
+            case Lookup(op, store, keys):
+                self.tell(name, Found(op, tuple(key in self.shelves[store] for key in keys)))
+            case Fetch(op, store, entries):
+                for e in entries:
+                    pools[e.group][e.block] = self.shelves[store][e.group, e.key].copy()
+                self.tell(name, Settled(op, True))
+            case Save(op, stores, entries):
+                for store in stores:
+                    for e in entries:
+                        self.shelves[store].setdefault((e.group, e.key), pools[e.group][e.block][:])
+                self.tell(name, Settled(op, True))
+            case _:
+                super().carry_out(name, command)
+
+    def submit_with_ticket(self, length):
+        request = generate("a", prompt(length), ticket=self.export("P", prompt(length)))
+        self.send("D", Submit(request))
+        return request
+
+    def assert_served(self, request, **loaded):
+        self.assert_exact(request)
+        assert self.decoder.status.prompt_tokens.loaded == loaded
+        assert self.decoder.status.prompt_tokens.computed == len(request.prompt) - sum(
+            loaded.values()
+        )
+        self.assert_nothing_held()
+
+
+@every_layout
+def test_a_peer_that_is_not_chosen_starts_nothing_and_its_lease_is_released(layout):
+    rig = StoreRig(layout, file=5)
+    request = rig.submit_with_ticket(5 * BLOCK + 1)
+    rig.assert_served(request, file=5 * BLOCK)
+    assert not rig.seen(Claim | Transfer)
+    assert rig.prefiller.status.leases_ended == {"released": 1}
+
+
+@every_layout
+def test_a_store_that_is_not_chosen_starts_nothing(layout):
+    rig = StoreRig(layout, memory=5, file=5)
+    rig.assert_served(rig.submit_with_ticket(5 * BLOCK + 1), memory=5 * BLOCK)
+    assert {fetch.store for fetch in rig.seen(Fetch)} == {"memory"}
+
+
+@pytest.mark.parametrize("layout", [DENSE, HYBRID], ids=["dense", "hybrid"])
+def test_each_token_comes_once_from_the_nearest_source_that_has_it(layout):
+    rig = StoreRig(layout, memory=2, file=5)
+    request = rig.submit_with_ticket(8 * BLOCK + 3)
+    rig.assert_served(request, memory=2 * BLOCK, file=3 * BLOCK, tcp=3 * BLOCK + 2)
+    filled = [e.block for fetch in rig.seen(Fetch) for e in fetch.entries if e.group == 0]
+    filled += [block for transfer in rig.seen(Transfer) for block in transfer.spans[0].local]
+    assert len(filled) == len(set(filled)) == 9
+
+
+@every_layout
+@pytest.mark.parametrize("fault", ["fails", "is slow"])
+def test_each_source_gives_way_to_the_next_and_the_last_to_a_recompute(layout, fault):
+    for failures, loaded in enumerate(["memory", "file", "tcp", None]):
+        rig, late = StoreRig(layout, memory=5, file=5), []
+        rig.hold(Fetch, Transfer)
+        request = rig.submit_with_ticket(5 * BLOCK + 1)
+        for _ in range(failures):
+            _, read = rig.take(Fetch | Transfer)
+            if fault == "fails":
+                rig.tell("D", Settled(read.op, False))
+                rig.settle()
+            else:
+                late.append(read)
+                rig.wait(10.1)
+        rig.hold()
+        for read in late:
+            assert read.op in [cancel.op for cancel in rig.seen(Cancel)]
+            rig.carry_out("D", read)
+        rig.assert_served(request, **{loaded: 5 * BLOCK} if loaded else {})
+
+
+def test_a_store_that_never_answers_delays_a_request_by_a_second_at_most():
+    rig = StoreRig(DENSE, file=5)
+    rig.withhold = lambda command: isinstance(command, Lookup) and command.store == "memory"
+    request = rig.submit_with_ticket(5 * BLOCK + 1)
+    rig.wait(1.01)
+    rig.hold()
+    rig.assert_served(request, file=5 * BLOCK)
+
+
+def test_blocks_are_saved_only_once_they_have_arrived_and_only_to_nearer_stores():
+    rig = StoreRig(DENSE, file=2)
+    rig.hold(Transfer)
+    request = rig.submit_with_ticket(5 * BLOCK + 1)
+    assert [(save.stores, len(save.entries)) for save in rig.seen(Save)] == [(("memory",), 2)]
+    rig.hold()
+    assert (rig.seen(Save)[1].stores, len(rig.seen(Save)[1].entries)) == (STORES, 3)
+    rig.assert_served(request, file=2 * BLOCK, tcp=3 * BLOCK)
+
+
+def test_a_hang_up_with_a_load_and_a_save_pending_strands_nothing():
+    rig = StoreRig(DENSE, file=2)
+    rig.hold(Transfer, Save)
+    rig.submit_with_ticket(5 * BLOCK + 1)
+    rig.send("D", Abort("a", None))
+    assert rig.decoder.status.blocks.held == 5
+    assert rig.prefiller.status.leases == 0
+    rig.hold()
+    rig.assert_nothing_held()
+
+
+def nothing(*_):
+    return False
+
+
+def test_a_plan_ends_at_the_last_snapshot_that_attention_reaches():
+    attention = {(group, index) for group in (0, 1) for index in range(6)}
+    offers = {"memory": attention | {(2, 7)}, "file": {(1, 2), (1, 3), (2, 3)}}
+    plan = make_plan(HYBRID, nothing, offers, 0, 10 * BLOCK, nothing)
+    assert plan == Plan(0, (Leg("memory", 0, 4), Leg("file", 4, 4, tail=True)), 4 * BLOCK, False)
+    assert make_plan(HYBRID, nothing, offers, 4 * BLOCK, 10 * BLOCK, nothing) is None
+
+
+@every_layout
+def test_any_plan_has_no_gap_or_overlap_and_asks_only_for_what_was_offered(layout):
+    full = [number for number, group in enumerate(layout.groups) if group.kind is Kind.FULL]
+    pairs, plans = [(g, i) for g in range(len(layout.groups)) for i in range(10)], 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        offers = {store: {pair for pair in pairs if rng.random() < 0.75} for store in STORES}
+        here, target, peer = rng.randrange(3), rng.randrange(1, 10 * BLOCK), rng.random() < 0.3
+        plan = make_plan(
+            layout, lambda _, i, n=here: i < n, offers, 0, target, lambda _, pays=peer: pays
+        )
+        if plan is None:
+            assert not peer
+            continue
+        plans, reached = plans + 1, plan.cached
+        for leg in plan.legs:
+            if leg.tail:
+                assert leg.stop * BLOCK == plan.position
+                wanted = {(g, i) for g, indices in tail(layout, leg.stop) for i in indices}
+            else:
+                assert reached == leg.start < leg.stop
+                reached = leg.stop
+                wanted = {(g, i) for g in full for i in range(leg.start, leg.stop)}
+            assert wanted <= offers[leg.store]
+        assert plan.position == target if plan.peer else 0 < plan.position <= target
+        assert plan.peer or not full or reached * BLOCK == plan.position
+    assert plans > 150

@@ -1,0 +1,89 @@
+"""Connectors and stores as another package would write them. `install_plugins` installs this."""
+
+import json
+import os
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from ekiden.connectors import catalog
+from ekiden.plugins import Settled
+
+
+class Tripwire:
+    """Our real connectors, with a peer that is stopped at the moment when a read of it begins.
+
+    The file named by TRIPWIRE says which connector to use, and what to do to the peer.
+    """
+
+    def __init__(self, setup):
+        self._real = {n: catalog.open_connector(n, setup) for n in ("tcp", "nixl", "mooncake")}
+        endpoints = {name: connector.endpoint for name, connector in self._real.items()}
+        self.endpoint = msgspec.msgpack.encode((os.getpid(), endpoints))
+
+    def start(self, transfer):
+        name, fault = json.loads(Path(os.environ["TRIPWIRE"]).read_text())
+        pid, endpoints = msgspec.msgpack.decode(transfer.endpoint)
+        if fault:
+            os.kill(pid, signal.SIGSTOP)
+        if fault == "kill":
+            threading.Timer(0.05, os.kill, (pid, signal.SIGKILL)).start()
+        self._real[name].start(msgspec.structs.replace(transfer, endpoint=endpoints[name]))
+
+    def cancel(self, op):
+        for connector in self._real.values():
+            connector.cancel(op)
+
+    def close(self):
+        for connector in self._real.values():
+            connector.close()
+
+
+class Hasty:
+    """Takes a cancel for a fence, which is the mistake that the contract is there to find."""
+
+    def __init__(self, setup):
+        self._report, self._open = setup.report, set()
+        self._real = catalog.open_connector("tcp", replace(setup, report=self._settle))
+        self.endpoint, self.close = self._real.endpoint, self._real.close
+
+    def start(self, transfer):
+        self._open.add(transfer.op)
+        self._real.start(transfer)
+
+    def cancel(self, op):
+        self._settle(Settled(op, False))
+
+    def _settle(self, event):
+        if event.op in self._open:
+            self._open.discard(event.op)
+            self._report(event)
+
+
+class Shelf:
+    def __init__(self, url):
+        self._entries = {}
+
+    def has(self, keys):
+        return [key in self._entries for key in keys]
+
+    def get(self, keys):
+        return [self._entries.get(key) for key in keys]
+
+    def put(self, entries):
+        self._entries.update(entries)
+
+    def delete(self, keys):
+        for key in keys:
+            self._entries.pop(key, None)
+
+    def close(self):
+        pass
+
+
+class Hoard(Shelf):
+    def delete(self, keys):
+        pass
