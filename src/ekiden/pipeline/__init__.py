@@ -1,0 +1,1 @@
+"""Generation stages, the chunk streams that feed them, and speech."""
