@@ -42,6 +42,8 @@ class LLM:
     """
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
+        if "voice" in flags or "pipeline" in flags:
+            raise EkidenError("Speech is served over HTTP only. Use `ekiden serve` for it.")
         self._options = make_options(model=str(model), **flags)
         folder = fetch(self._options.model)
         self._tokenizer = Tokenizer(folder)

@@ -59,6 +59,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     transfer_timeout_seconds: float = 10.0
     worker_timeout_seconds: float = 5.0
     drain_seconds: float = 30.0
+    voice: tuple[str, ...] = ()
+    pipeline: str | None = None
 
     def __post_init__(self) -> None:
         for name, (least, greatest) in _RANGES.items():

@@ -120,13 +120,13 @@ class Server:
         return response.json()
 
     @contextmanager
-    def abandon(self, body, missing_bytes=0):
+    def abandon(self, body, missing_bytes=0, path="/v1/completions"):
         """Send a completion request, read nothing of its reply, and hang up on the way out."""
         content = json.dumps(body).encode()
         headers = {"Content-Length": len(content) + missing_bytes}
         headers["Authorization"] = f"Bearer {self.api_key}"
         with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
-            connection.request("POST", "/v1/completions", content, headers)
+            connection.request("POST", path, content, headers)
             yield
 
     def status(self):

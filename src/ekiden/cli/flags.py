@@ -42,6 +42,10 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "enable_prefix_caching": (bool, None, "reuse earlier prompts' cache (default: on)"),
         "enable_speculation": (bool, None, "guess tokens that repeat the context (default: on)"),
     },
+    "speech": {
+        "voice": (list, "NAME|PATH", "speak with this Piper voice; may be repeated"),
+        "pipeline": (str, "FILE", "a TOML file of speech settings, or of a codec for the tokens"),
+    },
 }
 
 
@@ -54,6 +58,9 @@ def add_flags(parser: argparse.ArgumentParser, fields: Container[str]) -> None:
                 continue
             if kind is bool:
                 group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+                continue
+            if kind is list:
+                group.add_argument(flag(name), action="append", metavar=placeholder, help=text)
                 continue
             if default := getattr(defaults, name):
                 text += f" (default: {default})"

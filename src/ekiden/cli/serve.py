@@ -16,6 +16,7 @@ EXAMPLES = """examples:
   ekiden serve                               the default model, on one engine
   ekiden serve ./my-model --port 9000        a checkpoint in a folder
   ekiden serve --prefill 1 --decode 1        long prompts no longer stall running answers
+  ekiden serve --voice en_US-ljspeech-medium the model speaks while it is still writing
   ekiden serve --role prefill --port 8100    one worker, for a router started elsewhere
 """
 
@@ -39,18 +40,24 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _open_frontend(options: Options) -> "AbstractAsyncContextManager[Frontend]":
     from ekiden.cluster.local import deploy
+    from ekiden.cluster.speech import leave_cores, plan_stage, run_speech
     from ekiden.models.hub import fetch
     from ekiden.server.frontend import Frontend
     from ekiden.server.tokenizer import Tokenizer
 
+    stage = plan_stage(options)
+    options = leave_cores(options, stage)
     folder = fetch(options.model)
     tokenizer = Tokenizer(folder)
 
     @asynccontextmanager
     async def opening() -> AsyncIterator[Frontend]:
         say(f"Starting {options.model} on {_describe_workers(options)}.")
-        async with deploy(options, folder) as fleet:
-            yield Frontend(options.served_model_name or options.model, fleet, tokenizer)
+        async with (
+            deploy(options, folder) as fleet,
+            run_speech(stage, options, tokenizer, fleet) as speech,
+        ):
+            yield Frontend(options.served_model_name or options.model, fleet, tokenizer, speech)
 
     return opening()
 

@@ -29,6 +29,7 @@ class ClauseCutter:
         self._style = style
         self._english = is_english
         self._limit = first_words
+        self._hurried = first_words < MAX_WORDS  # until the first clause is out
         self._clause: list[str] = []
         self._word = ""
         self._gap = ""  # the white space after the word: none, a space or a line break
@@ -83,8 +84,7 @@ class ClauseCutter:
                 return False
             return not following.islower() or count >= self._limit
         if bare.endswith(_PHRASE_ENDS):
-            early = self._limit < MAX_WORDS and not self._offset
-            return early or count >= min(_COMMA_WORDS, self._limit)
+            return self._hurried or count >= min(_COMMA_WORDS, self._limit)
         leans = bare[-1:].isdigit() or (self._english and english.leans_forward(bare))
         return count >= self._limit and not leans
 
@@ -97,7 +97,7 @@ class ClauseCutter:
             return []
         if ends_line and text[-1].isalnum():
             text += "."  # a heading or a list item ends as a sentence does
-        self._limit = min(2 * self._limit, MAX_WORDS)
+        self._limit, self._hurried = min(2 * self._limit, MAX_WORDS), False
         return _wrap(text)
 
 
@@ -107,7 +107,7 @@ def _wrap(text: str) -> list[str]:
     for place, character in enumerate(text):
         kind = unicodedata.category(character)
         weight += 6 if kind[0] in "NS" or kind == "Lo" or character in "%&@/\\" else 1
-        if weight > MAX_CLAUSE_WEIGHT * (0.8 if character == " " else 1):
+        if weight >= MAX_CLAUSE_WEIGHT * (0.8 if character == " " else 1):
             pieces.append(text[start:place])
             start, weight = place, 0
     return [piece.strip() for piece in (*pieces, text[start:]) if piece.strip()]

@@ -40,20 +40,27 @@ class CodecDecoder:
 
     def _measure(self) -> VoiceInfo:
         shorter, longer = (len(self.decode(self._random_frames(count))) for count in (4, 5))
-        hop, rate, frames = longer - shorter, self._model.config.sampling_rate, self._codec
+        hop, rate, size = (
+            longer - shorter,
+            self._model.config.sampling_rate,
+            self._codec.chunk_frames,
+        )
         left, right = self._context(hop)
         right = max(right, -((shorter - 4 * hop) // hop))  # covers what each call leaves off
         started = time.perf_counter()
-        self.decode(self._random_frames(left + frames.chunk_frames + right))
-        cost = (time.perf_counter() - started) / (frames.chunk_frames * hop / rate)
+        self.decode(self._random_frames(left + size + right))
+        cost = (time.perf_counter() - started) / (size * hop / rate)
         return VoiceInfo(rate, hop, left, right, cost, codebook_size=self._size)
 
     def _context(self, hop: int) -> tuple[int, int]:
         """Too little context is silent damage, a click at each join, so it is checked here."""
         left, right = self._codec.left_context_frames, self._codec.right_context_frames
-        if left is not None and right is not None:
-            if not self._codec.exact or self._probe(max(left, right), hop).is_enough(left, right):
-                return left, right
+        if (
+            left is not None
+            and right is not None
+            and (not self._codec.exact or self._probe(max(left, right), hop).is_enough(left, right))
+        ):
+            return left, right
         least = self._probe(windows.MAX_MEASURED_CONTEXT, hop).least_context()
         if least is None:
             raise EkidenError(

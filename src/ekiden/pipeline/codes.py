@@ -15,7 +15,8 @@ def check_vocabulary(codec: Codec, codebook_size: int, vocab_size: int) -> None:
         )
     if (last := max(codec.sampling.stop_token_ids, default=0)) >= vocab_size:
         raise EkidenError(
-            f"codec.sampling.stop_token_ids has {last}, but the model's ids end at {vocab_size - 1}."
+            f"codec.sampling.stop_token_ids has {last}, "
+            f"but the model's ids end at {vocab_size - 1}."
         )
 
 

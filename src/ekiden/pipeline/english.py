@@ -145,7 +145,9 @@ _PATTERNS: list[tuple[str, _Replacement]] = [
     (r"#(?=\d)", "number "),
     (
         rf"{_ALONE}(\d{{4}})-(0[1-9]|1[0-2])-([0-3]\d){_ENDS}",
-        lambda found: f"{_MONTH.split('|')[int(found[2]) - 1]} {_ordinal(int(found[3]))}, {found[1]}",
+        lambda found: (
+            f"{_MONTH.split('|')[int(found[2]) - 1]} {_ordinal(int(found[3]))}, {found[1]}"
+        ),
     ),
     (
         rf"\b({_MONTH}) ([0-3]?\d){_ENDS}",

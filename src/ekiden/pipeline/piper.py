@@ -122,7 +122,9 @@ def _take_noise_as_input(graph: onnx.GraphProto) -> None:
     """The graph draws its own noise and takes no seed, so no request could be repeated."""
     graph.input.append(helper.make_tensor_value_info("noise", TensorProto.FLOAT, [_NOISE_VALUES]))
     for name, value in (("zero", 0), ("one", 1), ("count", _NOISE_VALUES)):
-        graph.initializer.append(helper.make_tensor(f"noise/{name}", TensorProto.INT64, [], [value]))
+        graph.initializer.append(
+            helper.make_tensor(f"noise/{name}", TensorProto.INT64, [], [value])
+        )
     places = [i for i, node in enumerate(graph.node) if node.op_type == "RandomNormalLike"]
     for place in reversed(places):
         like, out = graph.node[place].input[0], graph.node[place].output[0]

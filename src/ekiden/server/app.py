@@ -22,6 +22,8 @@ from ekiden.server.links import ENGINE_PORT_HEADER
 from ekiden.server.orders import read_chat, read_completion
 from ekiden.server.refusals import Refusal, refusal_for
 from ekiden.server.replies import ChatReply, CompletionReply
+from ekiden.server.speech_route import SpeechExchange
+from ekiden.server.spoken_chat import ChatExchange
 
 routes = APIRouter()
 
@@ -46,7 +48,12 @@ async def complete(request: Request) -> Response:
 
 @routes.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
-    return Exchange(_frontend(request), await read_body(request), read_chat, ChatReply)
+    return ChatExchange(_frontend(request), await read_body(request), read_chat, ChatReply)
+
+
+@routes.post("/v1/audio/speech")
+async def speak(request: Request) -> Response:
+    return SpeechExchange(_frontend(request), await read_body(request))
 
 
 @routes.get("/v1/models")
@@ -82,7 +89,8 @@ async def show_metrics(request: Request) -> Response:
 async def status(request: Request) -> Response:
     frontend = _frontend(request)
     workers = [_describe_worker(worker) for worker in await frontend.fleet.status()]
-    return json_response({"model": frontend.model, "workers": workers})
+    stages = [frontend.speech.stage.status()] if frontend.speech else []
+    return json_response({"model": frontend.model, "workers": workers, "stages": stages})
 
 
 def _frontend(request: Request) -> Frontend:

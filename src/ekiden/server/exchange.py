@@ -1,6 +1,7 @@
 """One generation request over HTTP, from its body to the last byte of its reply."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TypeVar
@@ -23,7 +24,7 @@ T = TypeVar("T")
 # A larger body is parsed and tokenized on a thread, so that other requests' tokens keep flowing.
 _INLINE_BODY_BYTES = 8192
 
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,21 +34,13 @@ _STREAM_HEADERS = [
 _encode = msgspec.json.Encoder().encode
 
 
-class Exchange(Response):
+class Cancellable(Response, ABC):
     """Does its work as it is sent, so that a hang-up cancels that work in any phase."""
 
-    def __init__(
-        self,
-        frontend: Frontend,
-        body: bytearray,
-        read_order: Callable[[Fields, Intake], Order],
-        reply_type: type[Reply],
-    ) -> None:
+    def __init__(self, frontend: Frontend, body: bytearray) -> None:
         super().__init__()
         self._frontend = frontend
         self._request_body = body
-        self._read_order = read_order
-        self._reply_type = reply_type
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,13 +60,44 @@ class Exchange(Response):
         except Exception as error:
             refusal = refusal_for(error)
             if self._streaming:
-                await self._write(send, b"data: %b\n\n%b" % (refusal.body(), _DONE), last=True)
+                await self._write(send, b"data: %b\n\n%b" % (refusal.body(), DONE), last=True)
             else:
                 await _send_whole(send, refusal.response())
 
+    @abstractmethod
+    async def _answer(self, send: Send) -> None: ...
+
+    async def _parse(self) -> Fields:
+        return await self._call(parse_body, self._request_body)
+
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        if len(self._request_body) <= _INLINE_BODY_BYTES:
+            return function(*arguments)
+        return await asyncio.to_thread(function, *arguments)
+
+    async def _write(self, send: Send, events: bytes, last: bool) -> None:
+        # The headers wait for the first token, so that an early failure gets its own status.
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": events, "more_body": not last})
+
+
+class Exchange(Cancellable):
+    def __init__(
+        self,
+        frontend: Frontend,
+        body: bytearray,
+        read_order: Callable[[Fields, Intake], Order],
+        reply_type: type[Reply],
+    ) -> None:
+        super().__init__(frontend, body)
+        self._read_order = read_order
+        self._reply_type = reply_type
+
     async def _answer(self, send: Send) -> None:
         frontend = self._frontend
-        fields = await self._call(parse_body, self._request_body)
+        fields = await self._parse()
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
             check_model(fields.get("model", frontend.model), frontend)
             order = await self._call(self._read_order, fields, frontend.intake())
@@ -82,34 +106,25 @@ class Exchange(Response):
                 if order.stream and not transfer.exporting:
                     await self._stream(send, order, generation, reply)
                     return
-                whole = reply.summary(await generation.collect()) | transfer.hand_over()
+                whole = await self._collect(generation, reply) | transfer.hand_over()
         if order.stream:
-            await self._write(send, _event(whole) + _DONE, last=True)
+            await self._write(send, server_event(whole) + DONE, last=True)
         else:
             await _send_whole(send, json_response(whole))
 
-    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        if len(self._request_body) <= _INLINE_BODY_BYTES:
-            return function(*arguments)
-        return await asyncio.to_thread(function, *arguments)
+    async def _collect(self, generation: Generation, reply: Reply) -> Json:
+        return reply.summary(await generation.collect())
 
     async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
         ended = False
         while not ended:
             deltas = await generation.read()
-            events = [_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
+            events = [server_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
             if ended := generation.finished or not deltas:
                 if order.include_usage:
-                    events.append(_event(reply.summary([])))
-                events.append(_DONE)
+                    events.append(server_event(reply.summary([])))
+                events.append(DONE)
             await self._write(send, b"".join(events), last=ended)
-
-    async def _write(self, send: Send, events: bytes, last: bool) -> None:
-        # The headers wait for the first token, so that an early failure gets its own status.
-        if not self._streaming:
-            self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send({"type": "http.response.body", "body": events, "more_body": not last})
 
 
 def check_model(name: object, frontend: Frontend) -> None:
@@ -122,7 +137,7 @@ def json_response(value: object) -> Response:
     return Response(_encode(value), media_type="application/json")
 
 
-def _event(chunk: Json) -> bytes:
+def server_event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % _encode(chunk)
 
 

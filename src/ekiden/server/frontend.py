@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ekiden.errors import InvalidRequestError
 from ekiden.server.fleet import Fleet
 from ekiden.server.generation import Generation
 from ekiden.server.intake import Intake, Job
+from ekiden.server.speech import Speech
 from ekiden.server.tokenizer import Tokenizer
 
 
@@ -16,6 +18,14 @@ class Frontend:
     model: str  # the name that clients ask for
     fleet: Fleet
     tokenizer: Tokenizer
+    speech: Speech | None = None
+
+    def require_speech(self, param: str | None) -> Speech:
+        if self.speech is None:
+            raise InvalidRequestError(
+                "This server does not speak. Start it with --voice en_US-ljspeech-medium.", param
+            )
+        return self.speech
 
     def intake(self) -> Intake:
         fleet = self.fleet

@@ -1,0 +1,135 @@
+"""Chat with `modalities: ["text", "audio"]`. Any other chat passes straight through."""
+
+import asyncio
+import base64
+import uuid
+from dataclasses import replace
+
+from starlette.types import Send
+
+from ekiden.errors import InvalidRequestError
+from ekiden.pipeline.messages import Style
+from ekiden.server import checks, limits, transfers
+from ekiden.server.exchange import DONE, Exchange, server_event
+from ekiden.server.generation import Delta, Generation
+from ekiden.server.orders import Fields, Order
+from ekiden.server.replies import Json, Reply
+from ekiden.server.speech import Speech, Voicing, read_format
+
+
+class ChatExchange(Exchange):
+    _spoken: tuple[Speech, Voicing] | None = None
+
+    async def _parse(self) -> Fields:
+        fields = await super()._parse()
+        if self._frontend.speech is not None:
+            _recall_transcripts(fields, self._frontend.speech)
+        modalities = fields.get("modalities")
+        if modalities in (["text", "audio"], ["audio", "text"], ["audio"]):
+            speech = self._frontend.require_speech("modalities")
+            voicing = _take_voicing(fields, speech)
+            transfer = fields.get(transfers.FIELD)
+            if not (isinstance(transfer, dict) and transfer.get("do_remote_decode")):
+                self._spoken = (speech, voicing)
+        elif "audio" in fields:
+            raise InvalidRequestError('audio needs modalities to be ["text", "audio"].', "audio")
+        return fields
+
+    async def _collect(self, generation: Generation, reply: Reply) -> Json:
+        if self._spoken is None:
+            return await super()._collect(generation, reply)
+        (speech, voicing), answer = self._spoken, Delta(0, 0, first=True)
+
+        async def gather(delta: Delta) -> None:
+            answer.extend(delta)
+
+        async with speech.follow(generation, voicing, gather) as recording:
+            while not recording.finished:
+                data = await recording.read()
+                if recording.seconds > limits.MAX_WHOLE_AUDIO_SECONDS:
+                    raise InvalidRequestError(
+                        f"The answer is over {limits.MAX_WHOLE_AUDIO_SECONDS:,} s long when "
+                        "spoken. Stream it, or lower max_tokens.",
+                        "stream",
+                    )
+        name, whole = _new_id(), reply.summary([answer])
+        whole["choices"][0]["message"]["content"] = None
+        whole["choices"][0]["message"]["audio"] = {
+            "id": name,
+            "data": base64.b64encode(data).decode(),
+            "transcript": answer.text,
+            "expires_at": speech.transcripts.keep(name, answer.text),
+        }
+        return whole
+
+    async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
+        if self._spoken is None:
+            await super()._stream(send, order, generation, reply)
+            return
+        (speech, voicing), name = self._spoken, _new_id()
+        answer, nothing = Delta(0, 0, first=False), Delta(0, 0, first=False)
+        turn = asyncio.Lock()  # text and audio are written by two tasks
+
+        async def write(delta: Delta, audio: Json) -> None:
+            chunks = reply.chunks(delta)
+            for chunk in chunks:
+                chunk["choices"][0]["delta"].pop("content", None)
+            chunks[-1]["choices"][0]["delta"]["audio"] = audio
+            async with turn:
+                await self._write(send, b"".join(map(server_event, chunks)), last=False)
+
+        async def write_text(delta: Delta) -> None:
+            answer.extend(delta)
+            # The id comes once, as clients join each field's strings. The finish follows the audio.
+            named = {"id": name} if delta.first else {}
+            await write(replace(delta, finish=None), named | {"transcript": delta.text})
+
+        async with speech.follow(generation, voicing, write_text) as recording:
+            while not recording.finished:
+                if data := await recording.read():
+                    await write(nothing, {"data": base64.b64encode(data).decode()})
+        end = replace(nothing, finish=answer.finish, stop_reason=answer.stop_reason)
+        await write(end, {"expires_at": speech.transcripts.keep(name, answer.text)})
+        usage = server_event(reply.summary([])) if order.include_usage else b""
+        await self._write(send, usage + DONE, last=True)
+
+
+def _take_voicing(fields: Fields, speech: Speech) -> Voicing:
+    """Read the fields about audio, and remove them."""
+    del fields["modalities"]
+    audio = checks.mapping("audio", fields.pop("audio", {}))
+    if fields.get("n", 1) != 1:
+        raise checks.wrong("n", fields["n"], "1 when the answer is spoken")
+    if fields.get("tools") and fields.get("tool_choice") != "none":
+        raise InvalidRequestError("tools cannot be used when the answer is spoken.", "tools")
+    live = fields.get("stream") is True
+    seed = checks.integer("seed", fields.get("seed", 0), -(2**63), 2**63 - 1)
+    style = Style(speech.read_voice("audio.voice", audio.get("voice")), seed)
+    form = read_format("audio.format", audio.get("format", "pcm16" if live else "wav"))
+    if (codec := speech.stage.pipeline.codec) is not None and codec.sampling.stop_token_ids:
+        fields.setdefault("stop_token_ids", codec.sampling.stop_token_ids)
+    return Voicing(style, form, live)
+
+
+def _recall_transcripts(fields: Fields, speech: Speech) -> None:
+    """Put in place of each earlier spoken answer the words that it said."""
+    messages, room = fields.get("messages"), limits.MAX_BODY_BYTES
+    for place, message in enumerate(messages if isinstance(messages, list) else ()):
+        if not isinstance(message, dict) or message.get("role") != "assistant":
+            continue
+        param = f"messages[{place}].audio"
+        if (audio := message.pop("audio", None)) is None or message.get("content"):
+            continue
+        if (text := checks.mapping(param, audio).get("transcript")) is None:
+            text = speech.transcripts.recall(checks.string(f"{param}.id", audio.get("id")))
+        if text is None:
+            raise InvalidRequestError(
+                f"{param}.id is unknown or has expired. Send the transcript as content.", param
+            )
+        message["content"] = checks.string(f"{param}.transcript", text)
+        if (room := room - len(text)) < 0:
+            raise InvalidRequestError("The earlier answers are too long. Send fewer.", "messages")
+
+
+def _new_id() -> str:
+    return f"audio_{uuid.uuid4().hex}"
