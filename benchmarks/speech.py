@@ -40,7 +40,8 @@ class Listener:
     """Plays each piece of audio as it arrives, with no buffer of its own."""
 
     asked: float = field(default_factory=time.perf_counter)
-    first: float = 0.0  # these three are seconds after asking
+    first: float = 0.0  # these four are seconds after asking
+    text_start: float = 0.0
     last: float = 0.0
     text_end: float = 0.0
     seconds: float = 0.0
@@ -81,6 +82,7 @@ async def chat(http, question, tokens):
                     listener.hear(base64.b64decode(audio["data"]))
                 elif "transcript" in audio:
                     listener.text_end = time.perf_counter() - listener.asked
+                    listener.text_start = listener.text_start or listener.text_end
     return listener
 
 
@@ -99,7 +101,7 @@ def connect(url):
 
 
 async def first_audio(flags, _):
-    print("async_chunks  first audio  text ends  last audio  silence  (seconds)")
+    print("async_chunks  first audio  first token  last token  last audio  silence  (seconds)")
     firsts = []
     for mode in ("true", "false"):
         with serve(f"async_chunks = {mode}", flags) as url:
@@ -108,7 +110,7 @@ async def first_audio(flags, _):
                 runs = [await chat(http, question, 120) for question in QUESTIONS]
         for run in runs:
             print(
-                f"{mode:12}  {run.first:11.3f}  {run.text_end:9.2f}  "
+                f"{mode:12}  {run.first:11.3f}  {run.text_start:11.3f}  {run.text_end:10.2f}  "
                 f"{run.last:10.2f}  {run.silence:7.2f}"
             )
         firsts.append([run.first for run in runs])

@@ -28,7 +28,7 @@ def voices():
     return load(VOICE, OTHER_VOICE)
 
 
-def speak(voices, *styles, sizes=(24, 128), async_chunks=True):
+def speak(voices, *styles, sizes=(8, 128), async_chunks=True):
     piper = Piper(first_chunk_frames=sizes[0], chunk_frames=sizes[1])
     rig = Rig(Pipeline(1, async_chunks, 2, step_frames=999, max_listeners=9, piper=piper), voices)
     for name, style in enumerate(styles):
@@ -43,7 +43,7 @@ def whole(voices):
     return speak(voices, Style(VOICE), Style(OTHER_VOICE), async_chunks=False)[0]
 
 
-@pytest.mark.parametrize("sizes", [(1, 13), (32, 32), (24, 128)])
+@pytest.mark.parametrize("sizes", [(1, 13), (32, 32), (8, 128)])
 def test_two_voices_in_one_step_each_equal_their_whole_audio(voices, whole, sizes):
     streamed, steps = speak(voices, Style(VOICE), Style(OTHER_VOICE), sizes=sizes)
     assert any(len(step.passes) == 2 for step in steps)

@@ -42,8 +42,10 @@ def _listen(inbox: queue.Queue[ToStage]) -> None:
         with open(0, "rb") as parent:
             while header := parent.read(messages.HEADER_BYTES):
                 inbox.put(messages.decode_to_stage(parent.read(messages.body_size(header))))
-    finally:
-        os._exit(0)
+    except Exception:
+        logging.exception("The stage cannot read its parent's message.")
+        os._exit(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":

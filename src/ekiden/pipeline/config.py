@@ -23,15 +23,14 @@ _Frames = Annotated[int, Meta(ge=1, le=4096)]
 _Context = Annotated[int, Meta(ge=0, le=1024)]
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
 _Name = Annotated[str, Meta(min_length=1)]
-_Voices = Annotated[tuple[_Name, ...], Meta(min_length=1, max_length=MAX_VOICES)]
 
 _PLACEHOLDER = re.compile(r"\{(input|voice)\}")
 
 
 class Piper(Struct, frozen=True, forbid_unknown_fields=True):
-    voices: _Voices = ()
+    voices: tuple[_Name, ...] = ()
     first_clause_words: Annotated[int, Meta(ge=1, le=30)] = 3
-    first_chunk_frames: _Frames = 24
+    first_chunk_frames: _Frames = 8
     chunk_frames: _Frames = 128
 
 
@@ -54,7 +53,7 @@ class Codec(Struct, frozen=True, forbid_unknown_fields=True):
     right_context_frames: _Context | None = None
     exact: bool = True
     prompt: str = "{input}"
-    voices: _Voices = ("default",)
+    voices: Annotated[tuple[_Name, ...], Meta(min_length=1, max_length=MAX_VOICES)] = ("default",)
     sampling: CodecSampling = CodecSampling()
 
     def prompt_for(self, text: str, voice: str) -> str:

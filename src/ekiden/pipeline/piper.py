@@ -48,7 +48,7 @@ class PiperVoice:
         for sentence in self._phonemes(chunk.text):
             for start in range(0, len(sentence), MAX_PHONEMES):
                 ids = phonemes_to_ids(sentence[start : start + MAX_PHONEMES], config.phoneme_id_map)
-                values = {
+                values: dict[str, Frames] = {
                     "input": np.array([ids], np.int64),
                     "input_lengths": np.array([len(ids)], np.int64),
                     "scales": np.array(scales, np.float32),
