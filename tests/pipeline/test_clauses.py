@@ -53,7 +53,7 @@ def test_other_languages_keep_their_script_and_numbers():
 
 def test_the_first_clause_is_short_and_ends_on_a_word_that_can_bear_a_pause():
     text = "Welcome to the race where each runner hands a sash to the next one in the team of six"
-    assert cut(text, first_words=3) == [
+    assert cut(text, first_words=2) == [
         "Welcome to the race",
         "where each runner hands a sash",
         "to the next one in the team of six.",

@@ -186,7 +186,7 @@ def test_the_stream_nearest_to_running_dry_goes_first():
     newcomers = (Append(name, chunks("z")[0]) for name in (4, 5))
     rig.tell(*newcomers, *(Append(name, parts[name][1]) for name in texts))
     rig.run()
-    assert list(rig.closed) == [2, 5, 3, 1, 4]
+    assert list(rig.closed) == [2, 3, 5, 1, 4]
 
 
 def test_a_listener_that_cannot_be_fed_in_real_time_is_refused_up_front():

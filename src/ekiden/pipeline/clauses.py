@@ -22,7 +22,7 @@ _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
 class ClauseCutter:
     """The chunks depend on the text alone, and not on how it arrives.
 
-    With `first_words`, the first clause is about that short, and each may be twice the last.
+    With `first_words`, the first clause is about that short, and each may be three times the last.
     """
 
     def __init__(self, style: Style, is_english: bool, first_words: int = MAX_WORDS) -> None:
@@ -97,7 +97,7 @@ class ClauseCutter:
             return []
         if ends_line and text[-1].isalnum():
             text += "."  # a heading or a list item ends as a sentence does
-        self._limit, self._hurried = min(2 * self._limit, MAX_WORDS), False
+        self._limit, self._hurried = min(3 * self._limit, MAX_WORDS), False
         return _wrap(text)
 
 

@@ -29,7 +29,7 @@ _PLACEHOLDER = re.compile(r"\{(input|voice)\}")
 
 class Piper(Struct, frozen=True, forbid_unknown_fields=True):
     voices: tuple[_Name, ...] = ()
-    first_clause_words: Annotated[int, Meta(ge=1, le=30)] = 3
+    first_clause_words: Annotated[int, Meta(ge=1, le=30)] = 2
     first_chunk_frames: _Frames = 8
     chunk_frames: _Frames = 128
 

@@ -26,14 +26,17 @@ from ekiden.pipeline.messages import SAMPLE_BYTES, Pass, Ready, Rendered, Step, 
 from ekiden.pipeline.streams import Stream
 from ekiden.timers import Timers
 
-START_LEAD_SECONDS = 0.75  # a new listener starts once the others have this much in hand,
-START_PATIENCE_SECONDS = 3.0  # or has waited this long
-SPARE_LEAD_SECONDS = 3.0  # likewise for a reply that nobody hears until it is whole
+# A new listener starts once the others have this much in hand, and enough for a pass of each.
+START_LEAD_SECONDS = 0.6
+TURN_SECONDS = 0.15
+START_PATIENCE_SECONDS = 5.0  # or once it has waited this long
+SPARE_LEAD_SECONDS = 2.0  # a reply that nobody hears until it is whole waits for this much more
 RESUME_SECONDS = 15.0  # how long streams wait for a new stage process
 MAX_CRASHES = 2  # a stream that was running at this many deaths may be their cause
 
 _FROZEN_COSTS = 10  # a step may take this many times what its audio should, and the timeout
 _SLOW_CHARACTERS_PER_SECOND = 8
+_LOADING_SHARE = 0.25  # of the time that a clause takes, spent before its first window
 
 
 class Scheduler:
@@ -179,16 +182,19 @@ class Scheduler:
         # A chunk that has begun goes on to its end, so that a slow listener pins no slot.
         return stream.loaded or not stream.listener_behind
 
-    def _urgency(self, stream: Stream) -> tuple[float, float]:
+    def _urgency(self, lead: float, stream: Stream) -> tuple[float, float]:
         now, since = self._timers.now, stream.waiting_since
         if not stream.opened.live:
-            return now + SPARE_LEAD_SECONDS, since
+            return now + lead + SPARE_LEAD_SECONDS, since
         if stream.dry_at is None:  # a late start is a smaller fault than a gap
-            return min(now + START_LEAD_SECONDS, since + START_PATIENCE_SECONDS), since
+            return min(now + lead, since + START_PATIENCE_SECONDS), since
         return stream.dry_at, since
 
     def _start_step(self) -> None:
-        ready = sorted(filter(self._is_ready, self.streams.values()), key=self._urgency)
+        streams = self.streams.values()
+        playing = sum(stream.opened.live and stream.dry_at is not None for stream in streams)
+        urgency = partial(self._urgency, START_LEAD_SECONDS + TURN_SECONDS * playing)
+        ready = sorted(filter(self._is_ready, streams), key=urgency)
         free = set(range(self._pipeline.slots)) - self._owned()
         if ready and ready[0].slot is None and not free:
             # The most urgent is served soonest by finishing the chunk that is nearest its end.
@@ -198,7 +204,7 @@ class Scheduler:
         for stream in ready:
             if stream.slot is None and not free:
                 continue
-            size = self._frames_in_next_pass(stream)
+            size = self._work_in_next_pass(stream)
             frames += size
             if passes and frames > self._pipeline.step_frames:
                 break  # never a part of a pass, and never a smaller one out of turn
@@ -215,14 +221,17 @@ class Scheduler:
     def _owned(self) -> set[int]:
         return {stream.slot for stream in self.streams.values() if stream.slot is not None}
 
-    def _frames_in_next_pass(self, stream: Stream) -> int:
+    def _work_in_next_pass(self, stream: Stream) -> int:
+        """In frames. A clause's are only known once it has been loaded, so they are estimated."""
         chunk, voice = stream.chunks[0], stream.voice
         if chunk.codes:
             return chunk.length
-        if self._pipeline.async_chunks:
-            return self._pipeline.window(stream.passes)
         seconds = chunk.length / _SLOW_CHARACTERS_PER_SECOND / chunk.style.speed
-        return round(seconds * voice.sample_rate / voice.hop)
+        clause = round(seconds * voice.sample_rate / voice.hop)
+        if not self._pipeline.async_chunks:
+            return clause
+        loading = 0 if stream.loaded else round(clause * _LOADING_SHARE)
+        return max(self._pipeline.window(stream.passes), loading)
 
     def _next_pass(self, stream: Stream, free: set[int]) -> Pass:
         if stream.slot is None:
@@ -231,5 +240,6 @@ class Scheduler:
             free.remove(stream.slot)
         chunk = None if stream.loaded else stream.chunks[0]
         stream.loaded = True
-        frames = self._frames_in_next_pass(stream) if self._pipeline.async_chunks else None
+        windowed = self._pipeline.async_chunks and not stream.chunks[0].codes
+        frames = self._pipeline.window(stream.passes) if windowed else None
         return Pass(stream.slot, chunk, stream.frames_done, frames)
