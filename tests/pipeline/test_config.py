@@ -21,6 +21,8 @@ def path(tmp_path):
         ("", "version is missing"),
         ("version = 2", "version is 2, but this Ekiden reads version 1"),
         ('{"version": 1}', "is not valid TOML: .*line 1"),
+        ("version =\xa01", r"is not valid TOML: .*'version =.xa01'"),
+        ('version = "1"', "version is wrong. Expected int, got str"),
         ("version = 1", "names nothing to speak with"),
         ("version = 1\nslots = 0", "slots is wrong. Expected int >= 1"),
         ('version = 1\nasync_chunks = "no"', "async_chunks is wrong. Expected bool, got str"),
@@ -39,7 +41,7 @@ def path(tmp_path):
     ids=lambda value: value[-24:],
 )
 def test_a_mistake_gets_a_message_with_the_file_the_key_and_the_cause(path, text, message):
-    path.write_text(text)
+    path.write_text(text, "utf-8")
     with pytest.raises(EkidenError, match=rf"pipeline\.toml.* .*{message}"):
         read_pipeline(Options(pipeline=str(path)))
 

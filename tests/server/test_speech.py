@@ -136,6 +136,7 @@ def test_a_streamed_chat_has_the_text_and_the_audio_of_a_whole_one(server):
     assert "".join(part.get("transcript") or "" for part in parts) == audio.transcript
     with wave.open(io.BytesIO(base64.b64decode(audio.data))) as file:
         streamed = b"".join(base64.b64decode(part.get("data") or "") for part in parts)
+        assert streamed == base64.b64decode("".join(part.get("data") or "" for part in parts))
         assert streamed == file.readframes(file.getnframes())
     assert [
         chunk.choices[0].finish_reason for chunk in chunks if chunk.choices[0].finish_reason

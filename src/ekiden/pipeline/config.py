@@ -131,18 +131,21 @@ def _parse(path: Path) -> dict[str, Any]:
         raise EkidenError(f"is over the limit of {MAX_FILE_BYTES:,} bytes for a pipeline file.")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+        text = re.sub(r"\r+\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(text)
     except UnicodeError:
         raise EkidenError("is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise EkidenError(f"is not valid TOML: {error}.") from None
+        # Escaped, as the cause may be a character that an editor does not show.
+        place = re.search(r"at line (\d+)", str(error))
+        line = ascii(text.split("\n")[int(place[1]) - 1][:80]) if place else ""
+        raise EkidenError(f"is not valid TOML: {error}. {line}".strip()) from None
 
 
 def _check_version(version: object) -> None:
     if version is None:
         raise EkidenError(f"version is missing. Start the file with: version = {VERSION}")
-    if version != VERSION:
+    if isinstance(version, int) and version != VERSION:
         raise EkidenError(f"version is {version!r}, but this Ekiden reads version {VERSION}.")
 
 

@@ -31,7 +31,7 @@ START_LEAD_SECONDS = 0.6
 TURN_SECONDS = 0.15
 START_PATIENCE_SECONDS = 5.0  # or once it has waited this long
 SPARE_LEAD_SECONDS = 2.0  # a reply that nobody hears until it is whole waits for this much more
-RESUME_SECONDS = 15.0  # how long streams wait for a new stage process
+RESUME_SECONDS = 30.0  # how long streams wait for a new stage process
 MAX_CRASHES = 2  # a stream that was running at this many deaths may be their cause
 
 _FROZEN_COSTS = 10  # a step may take this many times what its audio should, and the timeout

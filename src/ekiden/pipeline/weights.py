@@ -67,9 +67,9 @@ def _download(what: str, fetch: Callable[..., object], files: tuple[str, ...]) -
         try:
             paths = [str(fetch(file, local_files_only=cached_only)) for file in files]
         except Exception as error:  # the hub's and its HTTP client's errors share no base
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         else:
             if len(set(map(os.path.dirname, paths))) == 1:  # not two revisions' halves
                 return paths[-1]
             cause = "it changed during the download"
-    raise EkidenError(f"Cannot download {what}: {cause} Check the name, or give a path.")
+    raise EkidenError(f"Cannot download {what}: {cause}. Check the name, or give a path.")

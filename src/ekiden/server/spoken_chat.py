@@ -85,9 +85,13 @@ class ChatExchange(Exchange):
             await write(replace(delta, finish=None), named | {"transcript": delta.text})
 
         async with speech.follow(generation, voicing, write_text) as recording:
+            data = b""
             while not recording.finished:
-                if data := await recording.read():
-                    await write(nothing, {"data": base64.b64encode(data).decode()})
+                data += await recording.read()
+                # Whole samples and no padding, so that the pieces decode both apart and joined.
+                if size := len(data) if recording.finished else len(data) - len(data) % 6:
+                    await write(nothing, {"data": base64.b64encode(data[:size]).decode()})
+                    data = data[size:]
         end = replace(nothing, finish=answer.finish, stop_reason=answer.stop_reason)
         await write(end, {"expires_at": speech.transcripts.keep(name, answer.text)})
         usage = server_event(reply.summary([])) if order.include_usage else b""
