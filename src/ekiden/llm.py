@@ -43,6 +43,8 @@ class LLM:
     """
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
+        if "voice" in flags or "pipeline" in flags:
+            raise EkidenError("Speech is served over HTTP only. Use `ekiden serve` for it.")
         self._options = make_options(model=str(model), **flags)
         catalog.check(self._options.connector, self._options.kv_store)
         folder = fetch(self._options.model)

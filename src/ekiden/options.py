@@ -63,6 +63,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     drain_seconds: float = 30.0
     connector: tuple[str, ...] = ()  # the preferred one first; tcp always follows
     kv_store: tuple[str, ...] = ()  # URLs, nearest first; they may hold passwords
+    voice: tuple[str, ...] = ()
+    pipeline: str | None = None
 
     def __post_init__(self) -> None:
         for name, (least, greatest) in _RANGES.items():

@@ -52,6 +52,10 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         ),
         "kv_transfer_config": (str, "JSON", "vLLM's spelling of --role and --connector"),
     },
+    "speech": {
+        "voice": (list, "NAME|PATH", "speak with this Piper voice; may be repeated"),
+        "pipeline": (str, "FILE", "a TOML file of speech settings, or of a codec for the tokens"),
+    },
 }
 
 FIELDS = (*Options.__struct_fields__, "kv_transfer_config")  # which only sets other fields
