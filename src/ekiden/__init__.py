@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ekiden.llm import LLM
     from ekiden.results import CompletionOutput, Logprob, RequestOutput
     from ekiden.server.params import SamplingParams
+    from ekiden.server.structured import StructuredOutputsParams
 
     __version__: str
 
@@ -18,6 +19,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "__version__",
 ]
 
@@ -29,6 +31,7 @@ _HOMES = {
     "Logprob": "ekiden.results",
     "RequestOutput": "ekiden.results",
     "SamplingParams": "ekiden.server.params",
+    "StructuredOutputsParams": "ekiden.server.structured",
 }
 
 

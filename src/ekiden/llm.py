@@ -19,7 +19,7 @@ from ekiden.models.hub import fetch
 from ekiden.options import DEFAULT_MODEL, Options, make_options
 from ekiden.protocol import requests
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
-from ekiden.server import checks
+from ekiden.server import checks, structured
 from ekiden.server.frontend import Frontend
 from ekiden.server.generation import Delta
 from ekiden.server.intake import Intake, Job
@@ -102,6 +102,8 @@ class LLM:
         for place, own in enumerate(_one_each(params, len(prompts))):
             try:
                 jobs.append(intake.prepare(prompts[place], own))
+                if own.structured_outputs is not None:
+                    self._thread.run(self._frontend.vet(jobs[-1], structured.FIELD))
             except InvalidRequestError as error:
                 where = f"Prompt {place}: " if len(prompts) > 1 else ""
                 raise InvalidRequestError(f"{where}{error}", error.param) from None

@@ -24,6 +24,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "kv_cache_memory_bytes": (1, 2**48),
     "threads": (1, 1024),
     "min_remote_prefill_tokens": (0, 2**24),
+    "max_connections": (1, 2**20),
     "max_queued_requests": (1, 2**16),
     "lease_seconds": (0.1, 3600),
     "transfer_timeout_seconds": (0.1, 3600),
@@ -41,6 +42,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     advertise_host: str | None = None
     api_key: str | None = None
     served_model_name: str | None = None
+    allowed_origins: str = ""
+    max_connections: int = 4096
     prefill: int = 0
     decode: int = 0
     role: Role = "both"
@@ -71,6 +74,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
         if self.api_key == "":
             raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
+        parse_origins(self.allowed_origins)
 
 
 def make_options(**values: object) -> Options:
@@ -85,6 +89,20 @@ def make_options(**values: object) -> Options:
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def parse_origins(text: str) -> list[str]:
+    """Read origins that are separated by commas or, as in vLLM, written as a JSON list."""
+    listed = text.strip()
+    if listed.startswith("[") and listed.endswith("]"):
+        listed = listed[1:-1].replace('"', "")
+    origins = [origin.strip().rstrip("/").lower() for origin in listed.split(",") if origin.strip()]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", origin):
+            raise EkidenError(
+                f"--allowed-origins has {origin!r}. Write each like https://example.com:8443, or *."
+            )
+    return origins
 
 
 def parse_size(text: str) -> int:

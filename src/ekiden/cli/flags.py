@@ -14,6 +14,8 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "port": (int, "PORT", "the port to listen on; 0 picks a free one"),
         "api_key": (str, "KEY", "required on every route but /health (default: $EKIDEN_API_KEY)"),
         "served_model_name": (str, "NAME", "the name that clients ask for (default: MODEL)"),
+        "allowed_origins": (str, "URL,...", "web pages that may call the API (CORS); * is any"),
+        "max_connections": (int, "N", "most HTTP connections; idle ones make way for new ones"),
         "max_queued_requests": (int, "N", "prompts in progress beyond this many get a 429"),
         "drain_seconds": (float, "S", "how long running requests may go on after SIGTERM"),
     },

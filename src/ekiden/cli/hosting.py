@@ -37,7 +37,7 @@ class Host:
         from ekiden.server.service import Service
 
         _log_to_stderr()
-        service = Service(self._listener, self._options.api_key, self._options.drain_seconds)
+        service = Service(self._listener, self._options)
         try:
             uvloop.run(service.run(opening, self._announce))
         finally:

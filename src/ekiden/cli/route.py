@@ -18,6 +18,8 @@ _FIELDS = (
     "port",
     "api_key",
     "served_model_name",
+    "allowed_origins",
+    "max_connections",
     "max_queued_requests",
     "drain_seconds",
     "min_remote_prefill_tokens",

@@ -53,6 +53,8 @@ def _goal_objection(goal: Generate, prompt_tokens: int) -> str | None:
         return f"A request needs 1 to {MAX_CHOICES} distinct choices."
     if len(goal.output) >= goal.max_tokens:
         return "The request leaves no token to write."
+    if goal.grammar and not (goal.grammar.ends and {*goal.grammar.ends} <= {*goal.stop_tokens}):
+        return "A grammar must end in stop tokens."
     if goal.output and (len(choices) > 1 or goal.score_prompt):
         return "Only a single choice with no prompt scores can be resumed."
     if goal.score_prompt and prompt_tokens * (top + 1) > MAX_PROMPT_SCORES:

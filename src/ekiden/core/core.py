@@ -3,6 +3,7 @@
 from ekiden.cache.pools import longest_sequence
 from ekiden.core.answers import write
 from ekiden.core.checks import objection
+from ekiden.core.constraints import Constraints
 from ekiden.core.context import Config, Context
 from ekiden.core.leases import Leases
 from ekiden.core.lifecycle import Cause, Phase
@@ -17,6 +18,7 @@ from ekiden.protocol.events import (
     Disconnected,
     Event,
     Found,
+    Masked,
     Received,
     Settled,
     StepDone,
@@ -47,7 +49,10 @@ class Core:
         self._stores = Stores(context, self._lines)
         self._loads = Loads(context, self._lines, self._stores)
         self._snapshots = Snapshots(context, self._stores)
-        self._scheduler = Scheduler(context, self._lines, self._loads, self._snapshots)
+        self._constraints = Constraints(context)
+        self._scheduler = Scheduler(
+            context, self._lines, self._loads, self._snapshots, self._constraints
+        )
         self._requests: dict[tuple[str, str], dict[int, Sequence]] = {}  # open choices
         self._batch: Batch | None = None  # the step that is being computed
 
@@ -63,6 +68,8 @@ class Core:
                 self._loads.settled(op, ok)
             case Found(op, present):
                 self._stores.found(op, present)
+            case Masked():
+                self._take_mask(event)
             case Stuck(op):
                 self._loads.stuck(op)
             case Disconnected(link):
@@ -77,9 +84,11 @@ class Core:
         if self._batch is not None:
             self._scheduler.admit(None)
         while self._batch is None and (self._lines.running or self._lines.waiting):
+            if self._constraints.awaited:
+                break
             # A save holds blocks only for a memory copy: to sit out is cheaper than preemption.
             batch = self._scheduler.choose(may_preempt=not self._stores.saving)
-            if batch.slices:
+            if batch.slices or batch.before:
                 self._batch = batch
                 context.commands.append(batch.step())
             for sequence in batch.ready:
@@ -203,6 +212,7 @@ class Core:
             self._close(sequence, output)
         elif output:
             context.send(sequence.link, output)
+            self._constraints.advance(sequence)
         elif isinstance(request.goal, Export):
             self._export(sequence, request.goal, piece.start)
 
@@ -214,6 +224,18 @@ class Core:
             goal.in_parts and finished > before and (part := self._leases.grant(sequence, finished))
         ):
             self._context.send(sequence.link, Exported(sequence.request.id, part, final=False))
+
+    def _take_mask(self, masked: Masked) -> None:
+        if (sequence := self._constraints.take(masked)) and not masked.allowed:
+            text = (
+                f"The answer's grammar failed after {sequence.written:,} tokens: {masked.problem}. "
+                "Correct or simplify it."
+            )
+            self._fail(sequence, Failed(sequence.request.id, "invalid", text))
+
+    def _fail(self, sequence: Sequence, failure: Failed) -> None:
+        for choice in list(self._requests[sequence.link, sequence.request.id].values()):
+            self._close(choice, failure)
 
     def _abort(self, link: str, request: str, choice: int | None) -> None:
         for sequence in list(self._requests.get((link, request), {}).values()):
@@ -229,8 +251,7 @@ class Core:
         elif self._lines.waiting and not self._lines.active:
             head = next(iter(self._lines.waiting))
             failure = Failed(head.request.id, "unavailable", "Stuck transfers fill the cache.")
-            for sequence in list(self._requests[head.link, head.request.id].values()):
-                self._close(sequence, failure)
+            self._fail(head, failure)
 
     def _close(self, sequence: Sequence, ending: Output | Failed | Finish) -> None:
         """The only way out: sends the last word, pays debts, cancels loads, and drops holds."""
@@ -251,6 +272,7 @@ class Core:
             self._context.send(sequence.link, last)
         self._loads.forget(sequence, "aborted")
         self._stores.stop_asking(sequence)
+        self._constraints.forget(sequence)
         if sequence.latest_snapshot is not None:
             self._snapshots.save(sequence.latest_snapshot)
         if orphans := [other for other in sequence.siblings if other.phase is Phase.QUEUED]:

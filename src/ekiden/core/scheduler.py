@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from ekiden.cache.layout import Kind
 from ekiden.cache.ledger import Holder
 from ekiden.cache.prefix import in_ledger, resume_position
+from ekiden.core.constraints import Constraints
 from ekiden.core.context import Context
 from ekiden.core.lifecycle import Cause, Phase
 from ekiden.core.loads import Loads
@@ -32,12 +33,20 @@ class Batch:
 
 
 class Scheduler:
-    def __init__(self, context: Context, lines: Lines, loads: Loads, snapshots: Snapshots) -> None:
+    def __init__(
+        self,
+        context: Context,
+        lines: Lines,
+        loads: Loads,
+        snapshots: Snapshots,
+        constraints: Constraints,
+    ) -> None:
         self._context = context
         self._config = context.config
         self._lines = lines
         self._loads = loads
         self._snapshots = snapshots
+        self._constraints = constraints
         # A wrong guess is simply overwritten in an attention cache, but it would spoil a state.
         has_state = any(group.kind is Kind.STATE for group in self._config.layout.groups)
         self._speculation_rows = 0 if has_state else self._config.speculation_rows
@@ -71,6 +80,7 @@ class Scheduler:
                 found = None
             if found is None:
                 return
+            self._constraints.ask(sequence)
             if sequence.cached is None:
                 sequence.cached = position
                 self._snapshots.mark(sequence)
@@ -113,12 +123,13 @@ class Scheduler:
         if start == sequence.end:
             batch.ready.append(sequence)
             return
-        if not batch.budget:
+        last = sequence.end - 1 if sequence.awaits_mask else sequence.end
+        if not batch.budget or start == last:
             return
         stops = (
             [*sequence.snapshot_at, sequence.target] if sequence.siblings else sequence.snapshot_at
         )
-        end = min([sequence.end, start + batch.budget, *(at for at in stops if at > start)])
+        end = min([last, start + batch.budget, *(at for at in stops if at > start)])
         end = sequence.tables.grow(end)
         if end == start:
             return
@@ -135,7 +146,7 @@ class Scheduler:
             return
         for sequence, piece in batch.slices.items():
             goal, draw, end = sequence.goal, piece.draw, len(sequence.tokens)
-            if goal is None or draw is None or piece.score:
+            if goal is None or draw is None or piece.score or draw.allowed:
                 continue
             # The same tokens must be banned in every row.
             last = min(goal.min_tokens, goal.max_tokens) if draw.banned else goal.max_tokens
@@ -162,7 +173,7 @@ class Scheduler:
                 self._lines.enqueue(sibling, first=True)
                 continue
             batch.before += copies
-            sibling.computed = parent.target
+            sibling.computed, sibling.allowed = parent.target, parent.allowed
             self._lines.move(sibling, Cause.ADMIT)
             self._add(batch, sibling)
 
@@ -171,9 +182,11 @@ def _slice(sequence: Sequence, start: int, end: int) -> Slice:
     prompt, goal = sequence.request.prompt, sequence.goal
     draw = score = None
     if goal is not None and end == len(sequence.tokens):
-        banned = goal.stop_tokens if sequence.written < goal.min_tokens else ()
+        banned = () if sequence.allowed else sequence.banned  # a mask has seen to them
         output = tuple(sequence.tokens[len(prompt) :])
-        draw = Draw(goal.sampling, sequence.choice, prompt, output, banned)
+        draw = Draw(
+            goal.sampling, sequence.choice, prompt, output, banned, allowed=sequence.allowed
+        )
     if goal is not None and sequence.scores is not None:
         first = len(sequence.scores)
         if targets := prompt[first + 1 : end + 1]:

@@ -9,7 +9,7 @@ from ekiden.cache.tables import Tables
 from ekiden.core.context import Context
 from ekiden.core.drafts import Drafter
 from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
-from ekiden.protocol.requests import Generate, Logprob, Request
+from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
 
 
 class Sequence:
@@ -34,6 +34,7 @@ class Sequence:
         self.offers: dict[str, set[tuple[int, int]]] = {}  # each store's (group, index) pairs
         self.snapshot_at: tuple[int, ...] = ()
         self.latest_snapshot: Key | None = None  # of the answer
+        self.allowed = b""  # its grammar's mask for the next token, once that has come
 
     # Made on first use, so that a queued request's many choices do not each copy its prompt.
 
@@ -53,6 +54,15 @@ class Sequence:
     def end(self) -> int:
         """The position before which everything known is to be computed."""
         return len(self.tokens) if self.goal else self.target
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.goal is not None and self.goal.grammar is not None and not self.allowed
+
+    @property
+    def banned(self) -> Tokens:
+        goal = self.goal
+        return goal.stop_tokens if goal and self.written < goal.min_tokens else ()
 
     @property
     def written(self) -> int:

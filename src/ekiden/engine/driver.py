@@ -11,14 +11,17 @@ from functools import partial
 
 from ekiden.connectors.base import Connector
 from ekiden.core.core import Core
+from ekiden.engine.masking import Masking
 from ekiden.protocol.events import (
     Cancel,
+    Constrain,
     Disconnected,
     Event,
     Received,
     Send,
     StepDone,
     Transfer,
+    Unconstrain,
     Warn,
 )
 from ekiden.protocol.messages import Describe, Draining, Message, ModelFiles
@@ -42,6 +45,7 @@ class Driver:
         info: EngineInfo,
         describe: Callable[[], ModelFiles],
         cluster_key: bytes,
+        masking: Masking,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.finished: asyncio.Future[None] = self._loop.create_future()
@@ -50,6 +54,7 @@ class Driver:
         self._greeting: list[Message] = [info]
         self._describe = describe
         self._key = cluster_key
+        self._masking = masking
         self._links: dict[str, Link] = {}
         self._strangers: dict[str, Link] = {}
         self._serials = itertools.count()
@@ -134,6 +139,8 @@ class Driver:
                     self._connectors[command.connector].start(command)
                 case Cancel(op, connector):
                     self._connectors[connector].cancel(op)
+                case Constrain() | Unconstrain():
+                    self._masking.obey(command)
                 case Warn(text):
                     log.warning("%s", text)
         for name, messages in outgoing.items():

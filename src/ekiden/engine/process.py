@@ -19,6 +19,7 @@ from ekiden.core.context import Config
 from ekiden.core.core import Core
 from ekiden.engine.driver import Driver
 from ekiden.engine.launch import Launch, Launched
+from ekiden.engine.masking import Masking
 from ekiden.engine.runner import Runner
 from ekiden.options import Options
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
@@ -77,8 +78,14 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         max_model_len=config.max_model_len,
         cache_tokens=core.cache_tokens,
     )
+    masking = Masking(
+        Path(launch.folder),
+        config.vocab_size,
+        config.max_num_seqs,
+        lambda masked: driver.post(masked),
+    )
     driver: Driver = Driver(
-        core, runner.run, connectors, info, partial(_describe, launch), launch.cluster_key
+        core, runner.run, connectors, info, partial(_describe, launch), launch.cluster_key, masking
     )
     await loop.create_server(driver.accept, sock=listener)
     loop.add_signal_handler(signal.SIGTERM, driver.drain, options.drain_seconds)

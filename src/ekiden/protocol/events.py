@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ekiden.protocol.messages import Message
+from ekiden.protocol.requests import Grammar, Tokens
 from ekiden.protocol.steps import SliceResult, Step
 
 
@@ -35,6 +36,14 @@ class Stuck(Struct, frozen=True):
 class Found(Struct, frozen=True):
     op: int
     present: tuple[bool, ...]  # for each key of the look-up
+
+
+class Masked(Struct, frozen=True):
+    """The answer to a `Constrain`: a mask as in `Draw.allowed`, or why there is none."""
+
+    sequence: int
+    allowed: bytes = b""
+    problem: str = ""
 
 
 class Send(Struct, frozen=True):
@@ -98,9 +107,24 @@ class Cancel(Struct, frozen=True):
     source: str
 
 
+class Constrain(Struct, frozen=True):
+    """Ask what may follow `output`. The mask leaves out `banned`, unless nothing else remains."""
+
+    sequence: int
+    grammar: Grammar
+    output: Tokens
+    banned: Tokens
+
+
+class Unconstrain(Struct, frozen=True):
+    """No more will be asked for this sequence, and an open question needs no answer."""
+
+    sequence: int
+
+
 class Warn(Struct, frozen=True):
     text: str
 
 
-Event = Received | Disconnected | StepDone | Settled | Stuck | Found
-Command = Send | Step | Transfer | Lookup | Fetch | Save | Cancel | Warn
+Event = Received | Disconnected | StepDone | Settled | Stuck | Found | Masked
+Command = Send | Step | Transfer | Lookup | Fetch | Save | Cancel | Constrain | Unconstrain | Warn

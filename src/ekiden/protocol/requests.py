@@ -25,6 +25,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
 
 
+class Grammar(Struct, frozen=True):
+    """What an answer must match. Its state is a function of the output, so none is ever sent."""
+
+    lark: str  # in llguidance's syntax
+    ends: Tokens  # stop tokens, which it allows wherever the text is complete
+
+
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     """Write one answer for each of `choices`, from a single prefill."""
 
@@ -35,6 +42,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     choices: tuple[int, ...] = (0,)
     output: Tokens = ()  # what a single choice already wrote on another worker
     score_prompt: bool = False  # also report the log probability of each prompt token
+    grammar: Grammar | None = None
 
 
 class Export(Struct, frozen=True, tag=True):

@@ -30,6 +30,9 @@ class Draw(Struct, frozen=True):
     output: Tokens
     banned: Tokens = ()
     drafts: int = 0
+    # A grammar's mask: token t may be drawn only if bit t % 8 of byte t // 8 is set, counting from
+    # the lowest. It applies after bias and penalties. Empty allows all. Never comes with drafts.
+    allowed: bytes = b""
 
 
 class Score(Struct, frozen=True):

@@ -1,32 +1,37 @@
 """The HTTP routes."""
 
+import asyncio
 import hashlib
 import hmac
 import os
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ekiden.errors import EkidenError, UnavailableError
 from ekiden.protocol.status import WorkerStatus
-from ekiden.server import checks, metrics
-from ekiden.server.body import read_body
+from ekiden.server import checks, metrics, openapi, tokenizing
+from ekiden.server.body import parse_body, read_body
 from ekiden.server.exchange import Exchange, check_model, json_response
 from ekiden.server.frontend import Frontend
+from ekiden.server.intake import Intake
 from ekiden.server.links import ENGINE_PORT_HEADER
-from ekiden.server.orders import read_chat, read_completion
+from ekiden.server.orders import Fields, read_chat, read_completion
 from ekiden.server.refusals import Refusal, refusal_for
-from ekiden.server.replies import ChatReply, CompletionReply
+from ekiden.server.replies import ChatReply, CompletionReply, Json
 
 routes = APIRouter()
 
 
-def make_app(api_key: str | None) -> FastAPI:
+def make_app(api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
     """Every route answers 503 until `app.state.frontend` is set."""
     app = FastAPI(title="Ekiden", openapi_url=None, redirect_slashes=False)
     app.state.frontend = None
@@ -36,6 +41,14 @@ def make_app(api_key: str | None) -> FastAPI:
         app.add_exception_handler(kind, _refuse)
     if api_key is not None:
         app.add_middleware(_KeyGuard, api_key=api_key)
+    if origins:  # outside the guard: a browser's preflight has no key, and a 401 must be readable
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
     return app
 
 
@@ -58,6 +71,28 @@ async def list_models(request: Request) -> Response:
 async def show_model(request: Request, name: str) -> Response:
     check_model(name, _frontend(request))
     return json_response(_describe_model(request))
+
+
+@routes.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    return await _convert(request, tokenizing.tokenize)
+
+
+@routes.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    return await _convert(request, tokenizing.detokenize)
+
+
+@routes.get("/openapi.json")
+async def describe_api(request: Request) -> Response:
+    return json_response(openapi.describe(_frontend(request).model))
+
+
+@routes.get("/docs")
+async def show_docs() -> Response:
+    return get_swagger_ui_html(
+        openapi_url="openapi.json", title="Ekiden's API", swagger_favicon_url="data:,"
+    )
 
 
 @routes.api_route("/health", methods=["GET", "HEAD"])
@@ -90,6 +125,18 @@ def _frontend(request: Request) -> Frontend:
     if frontend is None:
         raise UnavailableError("The model is still loading. Try again shortly.")
     return frontend
+
+
+async def _convert(request: Request, convert: Callable[[Fields, Intake], Json]) -> Response:
+    frontend, body = _frontend(request), await read_body(request)
+    intake = frontend.intake()
+
+    def answer() -> Response:
+        fields = parse_body(body)
+        check_model(fields.get("model", frontend.model), frontend)
+        return json_response(convert(fields, intake))
+
+    return await asyncio.to_thread(answer)
 
 
 def _describe_model(request: Request) -> dict[str, object]:

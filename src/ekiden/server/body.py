@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import Request
 
 from ekiden.errors import InvalidRequestError
+from ekiden.server.checks import is_deeper
 from ekiden.server.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_JSON_DEPTH
 from ekiden.server.refusals import Refusal
 
@@ -41,7 +42,7 @@ def parse_body(body: bytearray) -> dict[str, Any]:
         raise InvalidRequestError("The body has a number with too many digits.") from None
     if not isinstance(value, dict):
         raise InvalidRequestError("The body must be a JSON object.")
-    if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH and _is_too_deep(value):
+    if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH and is_deeper(value, MAX_JSON_DEPTH):
         raise InvalidRequestError(too_deep)
     return {name: entry for name, entry in value.items() if entry is not None}
 
@@ -50,15 +51,3 @@ def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
         raise Refusal(413, message, code="body_too_large")
-
-
-def _is_too_deep(value: dict[str, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-    return bool(level)

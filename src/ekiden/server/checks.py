@@ -70,6 +70,19 @@ def mapping(param: str, value: object, longest: int | None = None) -> dict[Any, 
     return {key: entry for key, entry in value.items() if entry is not None}
 
 
+def is_deeper(value: dict[str, Any], levels: int) -> bool:
+    """Whether parsed JSON has objects and lists nested more than this deep."""
+    level: list[Any] = [value]
+    for _ in range(levels):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    return bool(level)
+
+
 def _check_count(param: str, count: int, limit: int) -> None:
     if count > limit:
         raise InvalidRequestError(

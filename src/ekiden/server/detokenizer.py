@@ -11,9 +11,14 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back the bytes of a character until all of them have come."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special_tokens: bool, markers: Sequence[str] = ()
+    ) -> None:
+        """`markers` are kept even if they are special."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset[int]()
+        if markers:
+            self._skipped -= set(map(tokenizer.find_marker, markers))
         self._decoder = _Utf8Decoder(errors="replace")
 
     def add(self, token: int) -> str:

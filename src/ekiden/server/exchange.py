@@ -77,6 +77,7 @@ class Exchange(Response):
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
             check_model(fields.get("model", frontend.model), frontend)
             order = await self._call(self._read_order, fields, frontend.intake())
+            await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
             with closing(transfer.start(order.jobs)) as generation:
                 reply = self._reply_type(frontend, order, generation)
                 if order.stream and not transfer.exporting:

@@ -1,12 +1,14 @@
 """A fleet that speaks text: the one path to the engines, for HTTP and Python alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ekiden.protocol.requests import Generate
 from ekiden.server.fleet import Fleet
 from ekiden.server.generation import Generation
 from ekiden.server.intake import Intake, Job
 from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.vetting import Vetter
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,12 +16,19 @@ class Frontend:
     """Use it on the fleet's event loop only."""
 
     model: str  # the name that clients ask for
+    _vetter: Vetter = field(default_factory=Vetter, init=False)
     fleet: Fleet
     tokenizer: Tokenizer
 
     def intake(self) -> Intake:
         fleet = self.fleet
         return Intake(self.tokenizer, fleet.vocab_size, fleet.max_model_len, fleet.cache_tokens)
+
+    async def vet(self, job: Job, param: str) -> None:
+        """Refuse a job whose grammar does not compile. Do this before `start`."""
+        goal = job.request.goal
+        if isinstance(goal, Generate) and goal.grammar is not None:
+            await self._vetter.check(goal.grammar, self.fleet.vocab_size, param)
 
     def start(self, jobs: Sequence[Job]) -> Generation:
         """Submit all of the jobs, or none."""

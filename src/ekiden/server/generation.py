@@ -7,7 +7,7 @@ from ekiden.protocol.requests import Export, Exported, Finish, Logprob, Output
 from ekiden.protocol.tickets import Ticket
 from ekiden.server.detokenizer import Detokenizer, StopStrings
 from ekiden.server.intake import Job
-from ekiden.server.params import SamplingParams
+from ekiden.server.splitter import CallPart, Splitter
 from ekiden.server.streams import Stream
 from ekiden.server.tokenizer import Tokenizer
 
@@ -25,6 +25,10 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     finish: Finish | None = None
     stop_reason: str | int | None = None  # the stop string or the `stop_token_ids` entry
+    # In chat, these are taken out of `text`.
+    reasoning: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+    called: bool = False  # the answer has ended, with whole calls
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -32,15 +36,23 @@ class Delta:
         self.offsets += later.offsets
         self.logprobs += later.logprobs
         self.finish, self.stop_reason = later.finish, later.stop_reason
+        self.reasoning += later.reasoning
+        self.called = later.called
+        for part in later.calls:
+            if part.name is None:
+                self.calls[-1].arguments += part.arguments
+            else:
+                self.calls.append(part)
 
 
 class _Answer:
     """One choice. It goes token by token, so the way outputs were batched changes nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, job: int) -> None:
-        self._params = params
-        self._job = job
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+    def __init__(self, tokenizer: Tokenizer, job: Job, place: int) -> None:
+        self._params = params = job.params
+        self._job = place
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, job.shape.markers)
+        self._splitter = Splitter(job.shape) if job.shape.markers else None
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._tokens = self._characters = 0
         self._started = self.finished = False
@@ -53,6 +65,10 @@ class _Answer:
         else:
             self._take_tokens(output, delta)
         self.finished = delta.finish is not None
+        if self._splitter is not None:
+            parts = self._splitter.add(delta.text, last=self.finished)
+            delta.reasoning, delta.text, delta.calls = parts.reasoning, parts.content, parts.calls
+            delta.called = delta.finish == "stop" and self._splitter.called
         return delta
 
     def _take_tokens(self, output: Output, delta: Delta) -> None:
@@ -96,7 +112,7 @@ class Generation:
         self._stream = stream
         self._places = {job.request.id: place for place, job in enumerate(jobs)}
         self._answers = [
-            [_Answer(tokenizer, job.params, place) for _ in range(job.params.n)]
+            [_Answer(tokenizer, job, place) for _ in range(job.params.n)]
             for place, job in enumerate(jobs)
         ]
         self._unfinished = sum(job.params.n for job in jobs)

@@ -8,8 +8,10 @@ from numbers import Integral
 from typing import Any
 
 from ekiden.errors import InvalidRequestError
-from ekiden.protocol.requests import Generate, Request, Sampling, Tokens
+from ekiden.protocol.requests import Generate, Grammar, Request, Sampling, Tokens
 from ekiden.server import checks
+from ekiden.server.dialects import Shape
+from ekiden.server.lark import write_grammar
 from ekiden.server.params import SamplingParams
 from ekiden.server.template import Conversation
 from ekiden.server.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ class Job:
     request: Request
     params: SamplingParams
     text: str | None  # the prompt, unless it came as token ids
+    shape: Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +43,11 @@ class Intake:
         self, prompt: object, params: SamplingParams, add_special_tokens: bool | None = None
     ) -> Job:
         """`prompt` is text, token ids or a `Conversation`."""
-        param = "prompt"
+        param, shape = "prompt", Shape()
         if isinstance(prompt, Conversation):
-            param, prompt = "messages", self.tokenizer.template.render(prompt)
+            rendered = self.tokenizer.template.render(prompt)
+            shape = self.tokenizer.template.shape(prompt, rendered)
+            param, prompt = "messages", rendered
         if add_special_tokens is None:
             add_special_tokens = param == "prompt"  # a template writes its own
         text = checks.string(param, prompt) if isinstance(prompt, str) else None
@@ -52,8 +57,10 @@ class Intake:
         if not tokens:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", param)
         self._check_ids(param, tokens)
-        goal = self._goal(params, self._fit(param, len(tokens), params))
-        return Job(Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text)
+        goal = self._goal(
+            params, self._fit(param, len(tokens), params), self._grammar(params, shape)
+        )
+        return Job(Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text, shape)
 
     def _encode(self, param: str, text: str, add_special_tokens: bool) -> Tokens:
         # Megabytes take seconds to tokenize. A start that is twice too long already settles it.
@@ -103,7 +110,22 @@ class Intake:
             return min(self.max_model_len, self.cache_tokens) - length
         return wanted
 
-    def _goal(self, params: SamplingParams, max_tokens: int) -> Generate:
+    def _grammar(self, params: SamplingParams, shape: Shape) -> Grammar | None:
+        lark = write_grammar(shape, params.structured_outputs, self.tokenizer.find_marker)
+        if lark is None:
+            return None
+        if params.ignore_eos:
+            raise InvalidRequestError(
+                "An answer of a given form must be able to end. Leave ignore_eos out.", "ignore_eos"
+            )
+        ends = sorted(token for token in self.tokenizer.stop_tokens if token < self.vocab_size)
+        if not ends:
+            raise InvalidRequestError(
+                "The model names no eos_token_id, so an answer of a given form could not end."
+            )
+        return Grammar(lark, tuple(ends))
+
+    def _goal(self, params: SamplingParams, max_tokens: int, grammar: Grammar | None) -> Generate:
         stop_tokens = set(params.stop_token_ids or ())
         self._check_ids("stop_token_ids", stop_tokens)
         if not params.ignore_eos:
@@ -119,6 +141,7 @@ class Intake:
             stop_tokens=tuple(sorted(stop_tokens)),
             choices=tuple(range(params.n)),
             score_prompt=params.prompt_logprobs is not None,
+            grammar=grammar,
         )
 
     def _sampling(self, params: SamplingParams) -> Sampling:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ekiden.errors import InvalidRequestError
-from ekiden.server import checks, limits
+from ekiden.server import checks, limits, structured
 from ekiden.server.intake import Intake, Job
 from ekiden.server.params import SamplingParams
 from ekiden.server.template import Conversation
+from ekiden.server.tools import read_tools
 
 Fields = dict[str, Any]
 
@@ -37,13 +38,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
     "store": (False,),
-    "structured_outputs": ({},),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
@@ -61,13 +58,16 @@ class Order:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    grammar_field: str  # the one to blame if the grammar does not compile
 
 
 def read_completion(fields: Fields, intake: Intake) -> Order:
     _refuse_unsupported(fields)
-    echo = _flag(fields, "echo")
+    if read_tools(fields):
+        raise InvalidRequestError("tools work only on /v1/chat/completions.", "tools")
+    echo = read_flag(fields, "echo")
     top = None if fields.get("logprobs") is False else fields.get("logprobs")
-    prompts, special = _read_prompts(fields), _flag(fields, "add_special_tokens", True)
+    prompts, special = _read_prompts(fields), read_flag(fields, "add_special_tokens", True)
     with _output_limit(fields, default=16) as max_tokens:
         params = _read_params(
             fields, max_tokens=max_tokens, logprobs=top, prompt_logprobs=top if echo else None
@@ -93,22 +93,31 @@ def read_completion(fields: Fields, intake: Intake) -> Order:
 
 def read_chat(fields: Fields, intake: Intake) -> Order:
     _refuse_unsupported(fields)
-    if _flag(fields, "echo"):
+    if read_flag(fields, "echo"):
         raise InvalidRequestError("echo works only on /v1/completions.", "echo")
-    if "messages" not in fields:
-        raise InvalidRequestError("messages is required.", "messages")
-    conversation = Conversation(
-        fields["messages"],
-        _flag(fields, "add_generation_prompt", True),
-        _flag(fields, "continue_final_message"),
-        checks.mapping("chat_template_kwargs", fields.get("chat_template_kwargs", {})),
-    )
+    conversation = read_conversation(fields)
     with _output_limit(fields, default=None) as max_tokens:
         params = _read_params(fields, max_tokens=max_tokens, logprobs=_read_top_logprobs(fields))
         if params.max_tokens == 0:
             raise checks.wrong("max_tokens", 0, "at least 1")
-        job = intake.prepare(conversation, params, _flag(fields, "add_special_tokens"))
+        job = intake.prepare(conversation, params, read_flag(fields, "add_special_tokens"))
     return _order(fields, [job], echo=False)
+
+
+def read_conversation(fields: Fields) -> Conversation:
+    if "messages" not in fields:
+        raise InvalidRequestError("messages is required.", "messages")
+    variables = checks.mapping("chat_template_kwargs", fields.get("chat_template_kwargs", {}))
+    if fields.get("reasoning_effort") == "none":
+        variables.setdefault("enable_thinking", False)
+    return Conversation(
+        fields["messages"],
+        read_flag(fields, "add_generation_prompt", True),
+        read_flag(fields, "continue_final_message"),
+        variables,
+        read_tools(fields),
+        split=True,
+    )
 
 
 @contextmanager
@@ -129,11 +138,14 @@ def _order(fields: Fields, jobs: Sequence[Job], echo: bool) -> Order:
         checks.boolean(f"stream_options.{name}", options.get(name, False))
         for name in ("include_usage", "continuous_usage_stats")
     )
-    token_ids, stream = _flag(fields, "return_token_ids"), _flag(fields, "stream")
-    return Order(jobs, echo, token_ids, stream, usage, continuous)
+    token_ids, stream = read_flag(fields, "return_token_ids"), read_flag(fields, "stream")
+    job, blamed = jobs[0], "tools"
+    if job.params.structured_outputs and not (job.shape.tools and job.shape.tools.required):
+        blamed = structured.FIELD if fields.get(structured.FIELD) else "response_format"
+    return Order(jobs, echo, token_ids, stream, usage, continuous, blamed)
 
 
-def _flag(fields: Fields, name: str, default: bool = False) -> bool:
+def read_flag(fields: Fields, name: str, default: bool = False) -> bool:
     return checks.boolean(name, fields.get(name, default))
 
 
@@ -147,6 +159,11 @@ def _refuse_unsupported(fields: Fields) -> None:
 
 def _read_params(fields: Fields, **overrides: Any) -> SamplingParams:
     given = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    if form := structured.read_response_format(fields.get("response_format", {"type": "text"})):
+        if given.get(structured.FIELD):
+            message = f"Send response_format or {structured.FIELD}, not both."
+            raise InvalidRequestError(message, "response_format")
+        given[structured.FIELD] = form
     return SamplingParams(**given | overrides)
 
 
@@ -161,7 +178,7 @@ def _read_prompts(fields: Fields) -> list[object]:
 
 def _read_top_logprobs(fields: Fields) -> int | None:
     top = checks.integer("top_logprobs", fields.get("top_logprobs", 0), 0, limits.MAX_LOGPROBS)
-    if _flag(fields, "logprobs"):
+    if read_flag(fields, "logprobs"):
         return top
     if top:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ekiden.server import checks, limits
+from ekiden.server.structured import StructuredOutputsParams, read_structured
 
 _INT32_MAX = 2**31 - 1
 
 # Field: (least, greatest).
-_NUMBERS = {
+NUMBERS = {
     "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -16,14 +17,14 @@ _NUMBERS = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_INTEGERS = {"n": (1, limits.MAX_N), "top_k": (-1, _INT32_MAX), "min_tokens": (0, _INT32_MAX)}
-_OPTIONAL_INTEGERS = {
+INTEGERS = {"n": (1, limits.MAX_N), "top_k": (-1, _INT32_MAX), "min_tokens": (0, _INT32_MAX)}
+OPTIONAL_INTEGERS = {
     "seed": (-(2**63), 2**63 - 1),
     "max_tokens": (0, _INT32_MAX),
     "logprobs": (0, limits.MAX_LOGPROBS),
     "prompt_logprobs": (0, limits.MAX_LOGPROBS),
 }
-_BOOLEANS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+BOOLEANS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -50,20 +51,23 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, bounds in _NUMBERS.items():
+        for name, bounds in NUMBERS.items():
             setattr(self, name, checks.number(name, getattr(self, name), *bounds))
-        for name, span in (_INTEGERS | _OPTIONAL_INTEGERS).items():
-            if name in _INTEGERS or getattr(self, name) is not None:
+        for name, span in (INTEGERS | OPTIONAL_INTEGERS).items():
+            if name in INTEGERS or getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), *span))
-        for name in _BOOLEANS:
+        for name in BOOLEANS:
             checks.boolean(name, getattr(self, name))
         checks.string("cache_salt", self.cache_salt, limits.MAX_SALT_CHARACTERS)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise checks.wrong(
                 "min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens:,})"
             )
+        if self.structured_outputs is not None:
+            self.structured_outputs = read_structured(self.structured_outputs)
         if self.stop is not None:
             self.stop = _stop_strings(self.stop)
         if self.stop_token_ids is not None:

@@ -12,6 +12,7 @@ from ekiden.server.detokenizer import locate_tokens
 from ekiden.server.frontend import Frontend
 from ekiden.server.generation import Delta, Generation
 from ekiden.server.orders import Order
+from ekiden.server.splitter import CallPart
 
 Json = dict[str, Any]
 
@@ -58,7 +59,7 @@ class Reply(ABC):
         choice = {
             "index": delta.job * self._params.n + delta.choice,
             **self._content(delta),
-            "finish_reason": delta.finish,
+            "finish_reason": "tool_calls" if delta.called else delta.finish,
         }
         if delta.finish is not None:
             choice["stop_reason"] = delta.stop_reason
@@ -151,11 +152,23 @@ class ChatReply(Reply):
         return body
 
     def _content(self, delta: Delta) -> Json:
-        role = {"role": "assistant"} if delta.first else {}
+        message: Json = {"role": "assistant"} if delta.first else {}
+        message["content"] = delta.text or (None if delta.calls else "")
+        if delta.reasoning:  # clients look for it under one name or the other
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [self._call(part) for part in delta.calls]
         return {
-            "delta" if self._order.stream else "message": {**role, "content": delta.text},
+            "delta" if self._order.stream else "message": message,
             "logprobs": None if self._params.logprobs is None else self._logprobs(delta),
         }
+
+    def _call(self, part: CallPart) -> Json:
+        call: Json = {"index": part.index} if self._order.stream else {}
+        if part.name is None:
+            return call | {"function": {"arguments": part.arguments}}
+        function = {"name": part.name, "arguments": part.arguments}
+        return call | {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
 
     def _logprobs(self, delta: Delta) -> Json:
         return {

@@ -8,7 +8,9 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 
 import uvicorn
 
+from ekiden.options import Options, parse_origins
 from ekiden.server.app import make_app
+from ekiden.server.connections import make_protocol
 from ekiden.server.frontend import Frontend
 from ekiden.server.limits import MAX_HEADER_BYTES
 from ekiden.server.listener import BACKLOG
@@ -32,15 +34,15 @@ class _HttpServer(uvicorn.Server):
 class Service:
     """SIGTERM lets running requests finish, for up to `drain_seconds`. Ctrl-C does not wait."""
 
-    def __init__(self, listener: socket.socket, api_key: str | None, drain_seconds: float) -> None:
+    def __init__(self, listener: socket.socket, options: Options) -> None:
         self._listener = listener
-        self._drain_seconds = drain_seconds
-        self._app = make_app(api_key)
+        self._drain_seconds = options.drain_seconds
+        self._app = make_app(options.api_key, parse_origins(options.allowed_origins))
         config = uvicorn.Config(
             self._app,
-            # httptools bounds no header, and drops the body of a request that offers an upgrade
-            # to HTTP/2, as Java's client does.
-            http="h11",
+            # Built on h11: httptools bounds no header, and drops the body of a request that offers
+            # an upgrade to HTTP/2, as Java's client does.
+            http=make_protocol(options.max_connections),
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",

@@ -14,10 +14,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ekiden.errors import InvalidRequestError
-from ekiden.server import checks, limits
+from ekiden.server import dialects
+from ekiden.server.messages import Message, read_messages
+from ekiden.server.tools import Toolset
 
-_ROLES = ("system", "developer", "user", "assistant")
-_UNSUPPORTED_IN_MESSAGES = ("tool_calls", "function_call", "audio")
 _END_MARK = "EKIDEN_OPEN_END "  # the space shows whether the template trims content
 
 
@@ -29,6 +29,8 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    tools: Toolset | None = None
+    split: bool = False  # take reasoning and tool calls out of the answer's text
 
 
 class ChatTemplate:
@@ -49,6 +51,10 @@ class ChatTemplate:
                 "messages",
             )
         messages = self._read_messages(conversation.messages)
+        tools = conversation.tools.declared if conversation.tools else None
+        if dialects.call_format(self._source) == "taught":
+            messages = dialects.teach_tools(messages, tools or (), "system" in self._source)
+            tools = None
         continuing = conversation.continue_final_message
         if continuing:
             messages[-1]["content"] += _END_MARK
@@ -56,7 +62,7 @@ class ChatTemplate:
             **self._named_tokens,
             **conversation.chat_template_kwargs,
             "messages": messages,
-            "tools": None,
+            "tools": tools,
             "documents": None,
             "add_generation_prompt": conversation.add_generation_prompt and not continuing,
         }
@@ -69,6 +75,11 @@ class ChatTemplate:
             ) from None
         return _cut_at_mark(text) if continuing else text
 
+    def shape(self, conversation: Conversation, prompt: str) -> dialects.Shape:
+        if not conversation.split:
+            return dialects.Shape()
+        return dialects.shape_of(self._source, prompt, conversation.tools)
+
     @cached_property
     def _compiled(self) -> jinja2.Template:
         environment = ImmutableSandboxedEnvironment(
@@ -79,41 +90,13 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         return environment.from_string(self._source)
 
-    def _read_messages(self, value: object) -> list[dict[str, str]]:
-        listed = checks.array("messages", value, limits.MAX_MESSAGES)
-        if not listed:
-            raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-        messages = [_read_message(f"messages[{i}]", entry) for i, entry in enumerate(listed)]
+    def _read_messages(self, value: object) -> list[Message]:
+        messages = read_messages(value)
         if "developer" not in self._source:
             for message in messages:
                 if message["role"] == "developer":
                     message["role"] = "system"
         return messages
-
-
-def _read_message(param: str, value: object) -> dict[str, str]:
-    fields = checks.mapping(param, value)
-    role = fields.get("role")
-    if role not in _ROLES:
-        raise checks.wrong(f"{param}.role", role, "one of " + ", ".join(_ROLES))
-    for name in _UNSUPPORTED_IN_MESSAGES:
-        if fields.get(name):
-            raise InvalidRequestError(f"{name} is not supported. Leave it out.", f"{param}.{name}")
-    content = fields.get("content", "" if role == "assistant" else None)
-    if isinstance(content, list):
-        parts = (_read_part(f"{param}.content[{i}]", part) for i, part in enumerate(content))
-        content = "\n".join(parts)
-    message = {"role": role, "content": checks.string(f"{param}.content", content)}
-    if "name" in fields:
-        message["name"] = checks.string(f"{param}.name", fields["name"])
-    return message
-
-
-def _read_part(param: str, value: object) -> str:
-    fields = checks.mapping(param, value)
-    if fields.get("type") != "text":
-        raise checks.wrong(f"{param}.type", fields.get("type"), "'text', the only kind supported")
-    return checks.string(f"{param}.text", fields.get("text"))
 
 
 def _cut_at_mark(text: str) -> str:

@@ -31,6 +31,7 @@ class Tokenizer:
         self._inner = _load(folder / "tokenizer.json")
         added = self._inner.get_added_tokens_decoder()
         self._pieces: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
+        self._added = {token.content: i for i, token in added.items()}
         decoder = self._inner.decoder
         self._decoders = set(_DECODER_TYPE.findall(decoder.__getstate__() if decoder else b""))
 
@@ -48,6 +49,10 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._inner.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def find_marker(self, text: str) -> int | None:
+        """The id of a marker such as `<think>`, if it has a token of its own."""
+        return self._added.get(text)
 
     def piece(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""

@@ -58,7 +58,8 @@ def _adjust(scores: Array, draw: Draw) -> Array:
     """Apply the bias, then the penalties, then the bans, to a copy."""
     sampling = draw.sampling
     counted = draw.output and (sampling.presence_penalty or sampling.frequency_penalty)
-    if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or draw.banned):
+    bans = draw.banned or draw.allowed
+    if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or bans):
         return scores
     scores = scores.copy()
     if sampling.logit_bias:
@@ -74,6 +75,9 @@ def _adjust(scores: Array, draw: Draw) -> Array:
         scores[tokens] = _bounded(scores[tokens] - cost)
     # A checkpoint may name stop tokens that its own vocabulary lacks.
     scores[[token for token in draw.banned if 0 <= token < len(scores)]] = -np.inf
+    if draw.allowed:
+        packed = np.frombuffer(draw.allowed, np.uint8)
+        scores[np.unpackbits(packed, count=len(scores), bitorder="little") == 0] = -np.inf
     return scores
 
 

@@ -1,0 +1,1 @@
+"""Runs grammars with llguidance. Nothing imports it until a request brings a grammar."""
