@@ -1,5 +1,6 @@
 """A supervised fleet of real processes, whose workers die and freeze."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,26 @@ def test_a_stream_goes_on_unchanged_when_its_decoder_is_killed(fleet):
     assert fleet.metric("ekiden_failovers_total") == failovers + 1
     assert 0 < fleet.worker("prefill")["generated_tokens"] < LONG["max_tokens"]
     wait_for(lambda: fleet.worker("decode")["pid"] not in (None, before["pid"]), "a restart", 90)
+
+
+def test_a_json_answer_goes_on_where_it_was_when_its_decoder_is_killed(fleet):
+    pair = {"type": "object", "properties": {"leg": {"enum": [1, 2, 3]}}, "required": ["leg"]}
+    schema = {"type": "array", "items": pair | {"additionalProperties": False}, "minItems": 60}
+    fields = {"seed": 3, "temperature": 3, "max_tokens": 900, "n": 2}
+    fields["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"name": "legs", "schema": schema | {"maxItems": 60}},
+    }
+    expected = [choice["text"] for choice in fleet.complete(PROMPT, **fields)["choices"]]
+    pid, before = fleet.worker("decode")["pid"], fleet.worker("prefill")["generated_tokens"]
+    texts, request = ["", ""], {"model": fleet.model, "prompt": PROMPT, "extra_body": fields}
+    for count, chunk in enumerate(fleet.client.completions.create(**request, stream=True)):
+        if count == 21:
+            os.kill(pid, signal.SIGKILL)
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == expected
+    assert [len(json.loads(text)) for text in texts] == [60, 60]
+    assert fleet.worker("prefill")["generated_tokens"] > before
 
 
 def test_a_frozen_prefiller_costs_a_recompute_and_is_replaced(fleet):

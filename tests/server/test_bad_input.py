@@ -14,6 +14,7 @@ VALID = {
 }
 HALF = "\ud83d"
 TICKET_FIELD = "kv_transfer_params"
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 BAD_ANYWHERE = {
     "model": [7, HALF],
@@ -44,9 +45,11 @@ BAD_ANYWHERE = {
     "stream_options": [[]],
     "ignore_eos": [1],
     TICKET_FIELD: ["ticket", [], False],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
+    "tools": [{}, [TOOL, TOOL], [TOOL] * (limits.MAX_TOOLS + 1)],
+    "tool_choice": ["required", "any", []],
+    "parallel_tool_calls": [0],
+    "response_format": ["json"],
+    "structured_outputs": [[], {"regex": "a", "choice": ["a"]}, {"regex": "("}],
     "best_of": [2],
     "suffix": ["end"],
     "modalities": [["text", "audio"]],
@@ -89,15 +92,38 @@ def test_a_bad_field_is_named(lone, path, field):
     [
         ("Hi", ""),
         ({"content": "Hi"}, ".role"),
-        ({"role": "tool", "content": "Hi"}, ".role"),
+        ({"role": "function", "content": "Hi"}, ".role"),
         ({"role": "user"}, ".content"),
         ({"role": "user", "content": HALF}, ".content"),
         ({"role": "user", "content": [{"type": "image_url"}]}, ".content[0].type"),
-        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, ".tool_calls"),
+        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, ".tool_calls[0].function"),
     ],
 )
 def test_a_bad_message_is_named(lone, message, param):
     assert refusal(lone, CHAT, {"messages": [message]})["param"] == f"messages[0]{param}"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": []}}]},
+            "tools[0].function.parameters",
+        ),
+        ({"tool_choice": TOOL}, "tool_choice.function.name"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"structured_outputs": {"json": "[" * 100_000}}, "structured_outputs.json"),
+        ({"structured_outputs": {"json": {"const": float("nan")}}}, "structured_outputs.json"),
+        ({"structured_outputs": {"json": {"const": HALF}}}, "structured_outputs"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
+    ],
+)
+def test_a_bad_tool_or_form_is_named(lone, fields, param):
+    assert refusal(lone, CHAT, VALID[CHAT] | fields)["param"] == param
 
 
 @pytest.mark.parametrize(
