@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import ekiden
-from ekiden import LLM, EkidenError, SamplingParams
+from ekiden import LLM, EkidenError, SamplingParams, StructuredOutputsParams
 from tests.support.servers import is_alive, wait_for
 
 PROMPT = "The capital of France is"
@@ -41,6 +41,16 @@ def llm():
     assert not any(map(is_alive, engines))
     with pytest.raises(EkidenError, match="closed"):
         llm.generate(PROMPT)
+
+
+def test_structured_outputs_work_and_a_bad_one_is_named(llm):
+    def params(**form):
+        return SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(**form))
+
+    (result,) = llm.generate(PROMPT, params(choice=[" Rome", " Paris"]))
+    assert (result.outputs[0].text, result.outputs[0].finish_reason) == (" Paris", "stop")
+    with pytest.raises(EkidenError, match="Prompt 1: structured_outputs cannot be enforced"):
+        llm.generate([PROMPT] * 2, [GREEDY, params(json={"type": "nothing"})])
 
 
 def test_results_equal_the_servers(llm, lone):

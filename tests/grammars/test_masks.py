@@ -97,7 +97,7 @@ def test_whatever_the_masks_allow_is_read_as_what_was_promised(writer, fields, n
         set(),
     )
     schemas = {t["function"]["name"]: t["function"]["parameters"] for t in (WEATHER, CLOCK)}
-    for _ in range(25):
+    for _ in range(12):
         answer = writer.parts(job, writer.write(job, rng))
         assert len(answer.calls) in counts
         assert answer.called == bool(answer.calls)

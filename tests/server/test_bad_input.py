@@ -173,6 +173,8 @@ def test_requests_that_multiply_into_too_much_are_refused(lone):
     assert refusal(lone, COMPLETE, {"prompt": ["a"] * 9, "n": 128})["param"] == "n"
     echo = {"prompt": [5] * 4000, "n": 100, "echo": True, "logprobs": 5}
     assert refusal(lone, COMPLETE, echo)["param"] == "echo"
+    scored = {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 391}
+    assert "lower max_tokens to 390" in refusal(lone, COMPLETE, scored)["message"]
 
 
 def test_too_long_for_the_model_and_for_the_pool_are_told_apart(guarded):

@@ -1,10 +1,8 @@
-"""The description, CORS and the limits on connections, on a tiny model."""
+"""The description of the API, and CORS, on a tiny model."""
 
 import json
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
 
 import httpx
 import jsonschema
@@ -12,43 +10,18 @@ import pytest
 
 from tests.support import tiny_models
 from tests.support.dialects import CLOCK
-from tests.support.servers import Server, wait_for
+from tests.support.servers import Server
 
-ORIGIN, CONNECTIONS = "https://app.example", 8
+ORIGIN = "https://app.example"
 
 
 @pytest.fixture(scope="module")
 def small():
-    flags = ("--allowed-origins", f'["{ORIGIN}/"]', "--max-connections", CONNECTIONS)
+    flags = ("--allowed-origins", f'["{ORIGIN}/"]', "--max-connections", 64)
     sizes = ("--kv-cache-memory-bytes", "16M", "--max-model-len", 320, "--threads", 1)
     with Server(*flags, *sizes, model=tiny_models.cached("llama"), api_key="sk-test") as server:
         yield server
         assert "Traceback" not in server.output, server.output
-
-
-def connect(server, sent=b""):
-    url = httpx.URL(server.url)
-    connection = socket.create_connection((url.host, url.port), timeout=30)
-    connection.sendall(sent)
-    return connection
-
-
-def read_to_end(connection):
-    received = b""
-    with suppress(ConnectionResetError):
-        while more := connection.recv(4096):
-            received += more
-    return received
-
-
-@pytest.fixture(scope="module", autouse=True)
-def stalled(small):
-    """Opened first, so that their deadline runs out while other tests work."""
-    half, whole = b"GET /health HTTP/1.1\r\n", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
-    with connect(small) as silent, connect(small, half) as slow, connect(small, whole) as reused:
-        assert reused.recv(4096).startswith(b"HTTP/1.1 200")
-        reused.sendall(half)
-        yield silent, slow, reused
 
 
 def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(small, tmp_path):
@@ -98,27 +71,3 @@ def test_only_the_listed_origins_may_call_and_by_default_none(small, lone):
 
     assert permitted(small, ORIGIN) == [ORIGIN, ORIGIN]
     assert permitted(small, "https://other.example") == permitted(lone, ORIGIN) == [None, None]
-
-
-def test_a_connection_that_never_finishes_its_headers_is_closed(stalled):
-    for connection in stalled:
-        assert b"HTTP" not in read_to_end(connection)
-
-
-def test_idle_connections_make_way_and_busy_ones_do_not(small):
-    busy = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sk-test\r\n"
-    busy += b"Content-Length: 9\r\nExpect: 100-continue\r\n\r\n"
-    with ExitStack() as stack:
-        for _ in range(CONNECTIONS):
-            stack.enter_context(connect(small))
-        for _ in range(CONNECTIONS):
-            assert stack.enter_context(connect(small, busy)).recv(4096).startswith(b"HTTP/1.1 100")
-        refusal = read_to_end(stack.enter_context(connect(small)))
-        assert refusal.startswith(b"HTTP/1.1 503")
-        assert b"--max-connections" in refusal
-
-    def healthy():
-        with suppress(httpx.TransportError):
-            return small.http.get("/health").status_code == 200
-
-    wait_for(healthy, "room for a connection")

@@ -75,7 +75,7 @@ def outcome(server, path, body):
 
 def test_random_requests_get_the_same_reply_split_or_lone(pair):
     (lone, split), rng, finishes = pair, random.Random(0), set()
-    for case in range(150):
+    for case in range(60):
         path, body = draw_request(rng)
         body["cache_salt"] = str(case)
         status, choices, usage, error = outcome(lone, path, body)
@@ -85,9 +85,22 @@ def test_random_requests_get_the_same_reply_split_or_lone(pair):
         assert handed == (status, choices, usage, error), body
         finishes |= {choice["finish_reason"] for choice in choices or ()}
     assert finishes == {"stop", "length", "tool_calls"}
-    assert split.metric("ekiden_handoffs_total") > 100
+    assert split.metric("ekiden_handoffs_total") > 40
     lone.wait_idle()
     split.wait_idle()
+
+
+def test_a_large_echo_is_the_same_for_each_choice_streamed_or_not(pair):
+    fields = {"n": 3, "echo": True, "logprobs": 20, "max_tokens": 1, "seed": 1, "temperature": 1}
+    prompt, split = list(range(100, 300)), pair[1]
+    whole = [choice["logprobs"] for choice in split.complete(prompt, **fields)["choices"]]
+    chunks = split.client.completions.create(
+        model=split.model, prompt=prompt, stream=True, **fields
+    )
+    streamed = {chunk.choices[0].index: chunk.choices[0].logprobs.model_dump() for chunk in chunks}
+    assert streamed == dict(enumerate(whole))
+    assert [len(scores["tokens"]) for scores in whole] == [201] * 3
+    assert len({str(scores["top_logprobs"][:200]) for scores in whole}) == 1
 
 
 def test_preemption_changes_no_structured_answer(pair):

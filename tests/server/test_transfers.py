@@ -20,7 +20,7 @@ def salt(lone, guarded):
 
 
 def export(server, prompt, salt):
-    reply = server.complete(prompt, max_tokens=1, min_tokens=1, **EXPORT, **salt)
+    reply = server.complete(prompt, max_tokens=1, min_tokens=5, **EXPORT, **salt)
     assert {(c["text"], c["finish_reason"]) for c in reply["choices"]} == {("", "length")}
     assert reply["usage"]["completion_tokens"] == 0
     return {FIELD: reply[FIELD]}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ekiden.server import checks, transfers
 from ekiden.server.body import parse_body
 from ekiden.server.frontend import Frontend
-from ekiden.server.generation import Generation
+from ekiden.server.generation import Delta, Generation
 from ekiden.server.intake import Intake
 from ekiden.server.orders import Fields, Order
 from ekiden.server.refusals import Refusal, refusal_for
@@ -76,6 +77,8 @@ class Exchange(Response):
         fields = await self._call(parse_body, self._request_body)
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
             check_model(fields.get("model", frontend.model), frontend)
+            if transfer.exporting:  # routers lower max_tokens to 1, and leave this as it was
+                fields.pop("min_tokens", None)
             order = await self._call(self._read_order, fields, frontend.intake())
             await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
             with closing(transfer.start(order.jobs)) as generation:
@@ -83,7 +86,10 @@ class Exchange(Response):
                 if order.stream and not transfer.exporting:
                     await self._stream(send, order, generation, reply)
                     return
-                whole = reply.summary(await generation.collect()) | transfer.hand_over()
+                whole = (
+                    await _render(reply.summary, reply, await generation.collect())
+                    | transfer.hand_over()
+                )
         if order.stream:
             await self._write(send, _event(whole) + _DONE, last=True)
         else:
@@ -98,7 +104,7 @@ class Exchange(Response):
         ended = False
         while not ended:
             deltas = await generation.read()
-            events = [_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
+            events = await _render(partial(_events, reply), reply, deltas)
             if ended := generation.finished or not deltas:
                 if order.include_usage:
                     events.append(_event(reply.summary([])))
@@ -125,6 +131,14 @@ def json_response(value: object) -> Response:
 
 def _event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % _encode(chunk)
+
+
+def _events(reply: Reply, deltas: list[Delta]) -> list[bytes]:
+    return [_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
+
+
+async def _render(write: Callable[[list[Delta]], T], reply: Reply, deltas: list[Delta]) -> T:
+    return await asyncio.to_thread(write, deltas) if reply.is_large(deltas) else write(deltas)
 
 
 async def _send_whole(send: Send, response: Response) -> None:

@@ -2,6 +2,7 @@
 
 MAX_HEADER_BYTES = 64 * 2**10
 MAX_HEADER_SECONDS = 10
+MAX_STALL_SECONDS = 300  # between checks that a client still reads
 MAX_BODY_BYTES = 4 * 2**20
 MAX_BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64
@@ -26,3 +27,4 @@ MAX_BIASED_TOKENS = 1024
 MAX_LOGPROBS = 20
 MAX_SALT_CHARACTERS = 1024
 MAX_ECHOED_ENTRIES = 2**20  # prompt tokens times n times (logprobs + 1)
+MAX_UNSTREAMED_LOGPROBS = 2**20  # answers times max_tokens times (logprobs + 1)

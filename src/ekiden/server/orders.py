@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from ekiden.errors import InvalidRequestError
+from ekiden.protocol.requests import Generate
 from ekiden.server import checks, limits, structured
 from ekiden.server.intake import Intake, Job
 from ekiden.server.params import SamplingParams
@@ -81,6 +84,7 @@ def read_completion(fields: Fields, intake: Intake) -> Order:
                 "n",
             )
         jobs = [intake.prepare(prompt, params, special) for prompt in prompts]
+        jobs = [_bound_logprobs(fields, job, len(jobs)) for job in jobs]
     echoed = sum(len(job.request.prompt) for job in jobs) * params.n * ((params.logprobs or 0) + 1)
     if echo and echoed > limits.MAX_ECHOED_ENTRIES:
         raise InvalidRequestError(
@@ -101,6 +105,7 @@ def read_chat(fields: Fields, intake: Intake) -> Order:
         if params.max_tokens == 0:
             raise checks.wrong("max_tokens", 0, "at least 1")
         job = intake.prepare(conversation, params, read_flag(fields, "add_special_tokens"))
+        job = _bound_logprobs(fields, job, prompts=1)
     return _order(fields, [job], echo=False)
 
 
@@ -130,6 +135,22 @@ def _output_limit(fields: Fields, default: int | None) -> Iterator[object]:
         if error.param != "max_tokens":
             raise
         raise InvalidRequestError(str(error).replace("max_tokens", name), name) from None
+
+
+def _bound_logprobs(fields: Fields, job: Job, prompts: int) -> Job:
+    """A reply that is not streamed is held whole. With no max_tokens, it gets as many as fit."""
+    params, goal = job.params, job.request.goal
+    if params.logprobs is None or read_flag(fields, "stream") or not isinstance(goal, Generate):
+        return job
+    most = limits.MAX_UNSTREAMED_LOGPROBS // (prompts * params.n * (params.logprobs + 1))
+    if (params.max_tokens or params.min_tokens) > most:
+        raise InvalidRequestError(
+            f"The reply could hold over {limits.MAX_UNSTREAMED_LOGPROBS:,} log probabilities. "
+            f"Stream it, or lower max_tokens to {most:,}.",
+            "max_tokens",
+        )
+    goal = replace(goal, max_tokens=min(goal.max_tokens, most))
+    return dataclasses.replace(job, request=replace(job.request, goal=goal))
 
 
 def _order(fields: Fields, jobs: Sequence[Job], echo: bool) -> Order:

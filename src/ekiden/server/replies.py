@@ -16,6 +16,8 @@ from ekiden.server.splitter import CallPart
 
 Json = dict[str, Any]
 
+# A reply with more tokens and alternatives is written on a thread, so that other streams flow on.
+_INLINE_ENTRIES = 4096
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI sends
 
 
@@ -37,6 +39,13 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": frontend.model,
         }
+
+    def is_large(self, deltas: Sequence[Delta]) -> bool:
+        tokens = sum(len(delta.tokens) for delta in deltas)
+        if self._order.echo:
+            jobs = self._order.jobs
+            tokens += sum(len(jobs[delta.job].request.prompt) for delta in deltas if delta.first)
+        return tokens * ((self._params.logprobs or 0) + 1) > _INLINE_ENTRIES
 
     def summary(self, answers: Sequence[Delta]) -> Json:
         """A whole reply or, with no answers, the chunk that ends a stream with its usage."""
@@ -87,6 +96,7 @@ class CompletionReply(Reply):
     def __init__(self, frontend: Frontend, order: Order, generation: Generation) -> None:
         super().__init__(frontend, order, generation)
         self._echoes: dict[int, str] = {}
+        self._echoed_scores: dict[int, Json] = {}
 
     def _content(self, delta: Delta) -> Json:
         echo = self._echo(delta.job) if self._order.echo else ""
@@ -106,16 +116,22 @@ class CompletionReply(Reply):
         return self._echoes[place]
 
     def _logprobs(self, delta: Delta, echo: str) -> Json:
-        tokens = delta.tokens
-        scores: list[Logprob | None] = [*delta.logprobs]
         offsets = [len(echo) + offset for offset in delta.offsets]
-        if self._order.echo and delta.first:
+        own = self._columns(delta.tokens, delta.logprobs, offsets)
+        if not (self._order.echo and delta.first):
+            return own
+        if delta.job not in self._echoed_scores:
             prompt = self._order.jobs[delta.job].request.prompt
             known = self._generation.prompt_logprobs[delta.job]
             # Nothing predicts the first token, and an export scores none.
-            scores = [*[None] * (len(prompt) - len(known)), *known, *scores]
-            tokens = [*prompt, *tokens]
-            offsets = locate_tokens(self._tokenizer, prompt, echo) + offsets
+            scores = [*[None] * (len(prompt) - len(known)), *known]
+            offsets = locate_tokens(self._tokenizer, prompt, echo)
+            self._echoed_scores[delta.job] = self._columns(prompt, scores, offsets)
+        return {name: column + own[name] for name, column in self._echoed_scores[delta.job].items()}
+
+    def _columns(
+        self, tokens: Sequence[int], scores: Sequence[Logprob | None], offsets: list[int]
+    ) -> Json:
         return {
             "tokens": [self._tokenizer.label(token) for token in tokens],
             "token_logprobs": [score and _finite(score.value) for score in scores],
