@@ -8,6 +8,7 @@ from ekiden.errors import InvalidRequestError
 _LIMITS = LLParserLimits(
     step_lexer_fuel=200_000,
     step_max_items=50_000,
+    max_items_in_row=2000,
     max_lexer_states=50_000,  # each takes 1 to 2 kB
     verbose_errors=False,
 )
