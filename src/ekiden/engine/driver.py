@@ -11,7 +11,17 @@ from functools import partial
 
 from ekiden.connectors.switchboard import Switchboard
 from ekiden.core.core import Core
-from ekiden.protocol.events import Disconnected, Event, Received, Send, StepDone, Warn
+from ekiden.engine.masking import Masking
+from ekiden.protocol.events import (
+    Constrain,
+    Disconnected,
+    Event,
+    Received,
+    Send,
+    StepDone,
+    Unconstrain,
+    Warn,
+)
 from ekiden.protocol.messages import Describe, Draining, Message, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import SliceResult, Step
@@ -33,6 +43,7 @@ class Driver:
         info: EngineInfo,
         describe: Callable[[], ModelFiles],
         cluster_key: bytes,
+        masking: Masking,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.finished: asyncio.Future[None] = self._loop.create_future()
@@ -41,6 +52,7 @@ class Driver:
         self._greeting: list[Message] = [info]
         self._describe = describe
         self._key = cluster_key
+        self._masking = masking
         self._links: dict[str, Link] = {}
         self._strangers: dict[str, Link] = {}
         self._serials = itertools.count()
@@ -121,6 +133,8 @@ class Driver:
                     outgoing.setdefault(name, []).append(message)
                 case Step():
                     self._steps.put(command)
+                case Constrain() | Unconstrain():
+                    self._masking.obey(command)
                 case Warn(text):
                     log.warning("%s", text)
                 case _:

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -13,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ekiden.server import checks, transfers
 from ekiden.server.body import parse_body
 from ekiden.server.frontend import Frontend
-from ekiden.server.generation import Generation
+from ekiden.server.generation import Delta, Generation
 from ekiden.server.intake import Intake
 from ekiden.server.orders import Fields, Order
 from ekiden.server.refusals import Refusal, refusal_for
@@ -100,7 +101,10 @@ class Exchange(Cancellable):
         fields = await self._parse()
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
             check_model(fields.get("model", frontend.model), frontend)
+            if transfer.exporting:  # routers lower max_tokens to 1, and leave this as it was
+                fields.pop("min_tokens", None)
             order = await self._call(self._read_order, fields, frontend.intake())
+            await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
             with closing(transfer.start(order.jobs)) as generation:
                 reply = self._reply_type(frontend, order, generation)
                 if order.stream and not transfer.exporting:
@@ -113,13 +117,13 @@ class Exchange(Cancellable):
             await _send_whole(send, json_response(whole))
 
     async def _collect(self, generation: Generation, reply: Reply) -> Json:
-        return reply.summary(await generation.collect())
+        return await _render(reply.summary, reply, await generation.collect())
 
     async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
         ended = False
         while not ended:
             deltas = await generation.read()
-            events = [server_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
+            events = await _render(partial(_events, reply), reply, deltas)
             if ended := generation.finished or not deltas:
                 if order.include_usage:
                     events.append(server_event(reply.summary([])))
@@ -139,6 +143,14 @@ def json_response(value: object) -> Response:
 
 def server_event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % _encode(chunk)
+
+
+def _events(reply: Reply, deltas: list[Delta]) -> list[bytes]:
+    return [server_event(chunk) for delta in deltas for chunk in reply.chunks(delta)]
+
+
+async def _render(write: Callable[[list[Delta]], T], reply: Reply, deltas: list[Delta]) -> T:
+    return await asyncio.to_thread(write, deltas) if reply.is_large(deltas) else write(deltas)
 
 
 async def _send_whole(send: Send, response: Response) -> None:
