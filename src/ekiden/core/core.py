@@ -42,7 +42,7 @@ class Core:
         )
         self._context = context = Context(config)
         self.ledger = context.ledger
-        self._lines = Lines()
+        self._lines = Lines(context)
         self._leases = Leases(context)
         self._stores = Stores(context, self._lines)
         self._loads = Loads(context, self._lines, self._stores)

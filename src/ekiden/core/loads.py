@@ -72,6 +72,8 @@ class Loads:
             self._peers[sequence] = _Peer(next=debt)
         elif eligible and remote_from is not None:
             self._peers[sequence] = _Peer(remote_from, asked=False)
+        if ticket and eligible and sequence not in self._peers:
+            sequence.origin = "fallback"
 
     def plan(self, sequence: Sequence, resumable: int) -> Plan | None:
         peer = self._peers.get(sequence)
@@ -229,7 +231,10 @@ class Loads:
             self._go_on(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
-        sequence.computed = self._progress[sequence].plan.position
+        plan = self._progress[sequence].plan
+        sequence.computed = plan.position
+        if sequence.origin != "fallback":
+            sequence.origin = "peer" if plan.peer else "store"
         self.forget(sequence, "unneeded")
         self._lines.move(sequence, Cause.ALL_LOADED)
 
@@ -252,6 +257,7 @@ class Loads:
         """Leave out a store, or with None the peer, and go back to the head of the queue."""
         self._stop(sequence, outcome)
         if store is None:
+            sequence.origin = "fallback"
             self._drop_peer(sequence, "unneeded")
         else:
             del sequence.offers[store]

@@ -9,7 +9,15 @@ from ekiden.cache.tables import Tables
 from ekiden.core.context import Context
 from ekiden.core.drafts import Drafter
 from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
+from ekiden.protocol.messages import Origin, Progress, Stage
 from ekiden.protocol.requests import Generate, Logprob, Request
+
+_STAGES: dict[Phase, Stage] = {
+    Phase.PAUSED: "queue",
+    Phase.RESERVED: "wait",
+    Phase.LOADING: "transfer",
+    Phase.RUNNING: "prefill",
+}
 
 
 class Sequence:
@@ -26,6 +34,8 @@ class Sequence:
         self.target = len(request.prompt) + len(self._given) - 1
         self.tables = Tables(config.layout, context.ledger, ("sequence", self.serial))
         self.phase = Phase.QUEUED
+        self.arrived = context.timers.now
+        self.origin: Origin = "local"
         self.computed = 0  # positions before this are valid in every group
         self.counted = 0  # prompt tokens before this are in the engine's totals
         self.cached: int | None = None  # what the first admission found
@@ -62,7 +72,8 @@ class Sequence:
 class Lines:
     """Every change of phase goes through `move`, which keeps the lines in step with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self.asking: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.reserved: dict[Sequence, None] = {}
@@ -99,4 +110,16 @@ class Lines:
             sequence.tables.clear()
             sequence.computed = 0
             self.enqueue(sequence, first=True)
+        self._report(sequence)
         return True
+
+    def _report(self, sequence: Sequence) -> None:
+        """A request's first choice speaks for the others, which fork from it."""
+        stage, goal = _STAGES.get(sequence.phase), sequence.goal
+        if stage is None or (goal and sequence.choice != goal.choices[0]):
+            return
+        if stage == "prefill" and goal and sequence.computed >= sequence.target:
+            stage = "decode"
+        age = self._context.timers.now - sequence.arrived
+        progress = Progress(sequence.request.id, stage, age, sequence.computed, sequence.origin)
+        self._context.send(sequence.link, progress)

@@ -1,5 +1,7 @@
 """Everything that crosses a link between two of our processes."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from ekiden.protocol.requests import Exported, Failed, Output, Request
@@ -7,6 +9,9 @@ from ekiden.protocol.status import EngineInfo, EngineStatus
 from ekiden.protocol.tickets import LeaseId, Ticket
 
 WIRE_VERSION = 1
+
+Stage = Literal["queue", "wait", "transfer", "prefill", "decode"]  # "wait" is for a prefiller
+Origin = Literal["local", "peer", "store", "fallback"]  # of a prompt's uncached part
 
 # All of a checkpoint that a front end needs.
 TEXT_FILES = (
@@ -58,6 +63,16 @@ class Reserved(Struct, frozen=True, tag=True):
     """The decoder has set room aside, so the prefill may start."""
 
     id: str
+
+
+class Progress(Struct, frozen=True, tag=True):
+    """A request has entered another stage. It is shown to people, and decides nothing."""
+
+    id: str
+    stage: Stage
+    age_seconds: float  # since the engine received the request
+    computed: int  # tokens whose cache is in place
+    origin: Origin
 
 
 class Pong(Struct, frozen=True, tag=True):
@@ -122,6 +137,8 @@ class Denied(Struct, frozen=True, tag=True):
 
 
 ToEngine = Submit | Offer | Abort | Describe | Ping
-FromEngine = EngineInfo | Output | Exported | Failed | Reserved | Pong | ModelFiles | Draining
+FromEngine = (
+    EngineInfo | Output | Exported | Failed | Reserved | Progress | Pong | ModelFiles | Draining
+)
 BetweenEngines = Claim | Granted | Renew | Release | Confirmed | Denied
 Message = ToEngine | FromEngine | BetweenEngines

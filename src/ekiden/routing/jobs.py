@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ekiden.protocol.requests import Generate, Request
+from ekiden.routing.journeys import Journey, Visit
 from ekiden.routing.workers import Worker, prefix_marks
 
 
@@ -16,6 +17,7 @@ class Attempt:
     request: Request
     worker: Worker
     weight: int  # its share of the worker's load
+    visit: Visit
     choices: list[int] = field(default_factory=list)  # those still open
     decode: "Attempt | None" = None  # for the export of a hand-off: whom it serves
     export: "Attempt | None" = None  # for a decode: the export that serves it
@@ -23,8 +25,9 @@ class Attempt:
 
 
 class Job:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, now: float) -> None:
         self.request = request
+        self.journey = Journey(request.id, len(request.prompt), now)
         self.marks = prefix_marks(request.prompt, request.cache_salt)
         goal = request.goal
         self.length = len(request.prompt) + (goal.max_tokens if isinstance(goal, Generate) else 0)

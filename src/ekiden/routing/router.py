@@ -10,7 +10,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from ekiden.protocol.events import Disconnected, Received, Send, Warn
-from ekiden.protocol.messages import Abort, Draining, Message, Offer, Ping, Reserved, Submit
+from ekiden.protocol.messages import (
+    Abort,
+    Draining,
+    Message,
+    Offer,
+    Ping,
+    Progress,
+    Reserved,
+    Submit,
+)
 from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import Ticket, difference
@@ -26,6 +35,7 @@ from ekiden.routing.events import (
     Stop,
 )
 from ekiden.routing.jobs import Attempt, Job
+from ekiden.routing.journeys import Route
 from ekiden.routing.workers import Worker, choose
 from ekiden.timers import Timers
 
@@ -68,7 +78,7 @@ class Router:
                 self._receive(self.workers[link], message)
             case Start(request):
                 self._reference = self._reference or next(iter(self.workers.values()), None)
-                self.jobs[request.id] = job = Job(request)
+                self.jobs[request.id] = job = Job(request, now)
                 self._dispatch(job)
             case Stop(name, choice) if name in self.jobs:
                 self._stop(self.jobs[name], choice)
@@ -141,6 +151,7 @@ class Router:
         lost = [attempt for attempt in lost if not attempt.done]
         for job in dict.fromkeys(attempt.job for attempt in lost):
             self.failovers += 1
+            job.journey.lose(worker.link)
             job.strikes += 1
             if job.strikes >= FATAL_STRIKES:
                 text = f"{job.strikes} workers in a row were lost while serving this request."
@@ -155,7 +166,7 @@ class Router:
         worker.unanswered_pings = 0
         if isinstance(message, Draining):
             worker.draining = True
-        if not isinstance(message, Output | Reserved | Exported | Failed):
+        if not isinstance(message, Output | Reserved | Exported | Failed | Progress):
             return
         attempt = self._attempts.get(message.id)
         if attempt is None or attempt.done:
@@ -169,6 +180,9 @@ class Router:
                 self._exported(attempt, message)
             case Failed():
                 self._refused(attempt, message)
+            case Progress():
+                job, threshold = attempt.job, self._config.min_remote_prefill_tokens
+                job.journey.progress(attempt.visit, message, threshold, self._timers.now)
 
     # Jobs
 
@@ -204,10 +218,12 @@ class Router:
         worker = choose(workers, job.marks, prefill)
         assert worker is not None
         weight = len(request.prompt) if prefill else STREAM_WEIGHT * len(choices)
-        attempt = Attempt(job, request, worker, weight, choices)
+        visit = job.journey.visit(worker.link, self._timers.now)
+        attempt = Attempt(job, request, worker, weight, visit, choices)
         job.attempts.append(attempt)
         job.ticket_sent = True
         hand_off = not prefill and self._prefillers(attempt)
+        visit.route = _route(attempt, may_hand_off=bool(hand_off))
         self._submit(attempt, self._config.min_remote_prefill_tokens if hand_off else None)
 
     def _prefillers(self, decode: Attempt) -> list[Worker]:
@@ -232,7 +248,8 @@ class Router:
         tokens = job.request.prompt + goal.output
         request = Request(self._mint(), tokens, Export(in_parts=True), job.request.cache_salt)
         weight = len(tokens) - worker.cached_tokens(job.marks)
-        decode.export = Attempt(job, request, worker, weight, decode=decode)
+        visit = job.journey.visit(worker.link, self._timers.now, assists=True)
+        decode.export = Attempt(job, request, worker, weight, visit, decode=decode)
         self._submit(decode.export, None)
 
     def _output(self, attempt: Attempt, output: Output) -> None:
@@ -243,6 +260,7 @@ class Router:
             return
         if attempt.export:
             self._retire(attempt.export)
+        attempt.visit.enter("decode", self._timers.now)
         job.strikes, job.refused_since = 0, None
         self._end_trial(job)
         if job.cached_tokens is None:
@@ -261,6 +279,7 @@ class Router:
             return
         if exported.final:
             attempt.done = True
+            attempt.visit.leave(self._timers.now)
             attempt.worker.load -= attempt.weight
             attempt.weight = 0
         self._send(decode.worker, Offer(decode.request.id, exported.ticket))
@@ -350,6 +369,7 @@ class Router:
         if self._attempts.pop(attempt.request.id, None) is None:
             return
         attempt.worker.load -= attempt.weight
+        attempt.visit.leave(self._timers.now)
         if abort:
             self._send(attempt.worker, Abort(attempt.request.id))
         if attempt.decode is not None:
@@ -367,3 +387,17 @@ class Router:
     def _send(self, worker: Worker, message: Message) -> None:
         if self.workers.get(worker.link) is worker:
             self._commands.append(Send(worker.link, message))
+
+
+def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
+    """Why an attempt is not handed off, or None if that is for its worker to decide."""
+    goal = attempt.request.goal
+    if isinstance(goal, Export):
+        return "exported"
+    if goal.score_prompt:
+        return "scored"
+    if may_hand_off:
+        return None
+    if attempt.job.strikes >= SUSPECT_STRIKES:
+        return "isolated"
+    return "no_decoder" if attempt.worker.role == "prefill" else "no_prefiller"
