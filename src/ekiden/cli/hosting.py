@@ -14,6 +14,7 @@ from ekiden.server.listener import listen, url_of
 
 if TYPE_CHECKING:
     from ekiden.server.frontend import Frontend
+    from ekiden.server.links import WorkerLink
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -50,10 +51,14 @@ class Host:
         if fleet.cache_tokens < fleet.max_model_len:
             context += f" (raise --kv-cache-memory-bytes for the model's {fleet.max_model_len:,})"
         hint = ", with the key in EKIDEN_API_KEY" if self._options.api_key else ""
-        say(
-            f"Ready at {self._url} after {seconds:.1f} s, with a context of {context}.\n"
-            f"Ctrl-C stops it. Try{hint}:\n\n  {self._example(frontend)}\n"
-        )
+        lines = [f"Ready at {self._url} after {seconds:.1f} s, with a context of {context}.", ""]
+        width = max(map(len, fleet.workers))
+        lines += [f"  {name:<{width}}  {_describe(link)}" for name, link in fleet.workers.items()]
+        lines += ["", f"Open {self._url}/ for the status page. Ctrl-C stops the server."]
+        lines += [f"From another terminal{hint}, try:", ""]
+        if frontend.tokenizer.template.exists:
+            lines.append(f"  {shlex.join(['ekiden', 'chat', '--url', self._url])}")
+        say("\n".join([*lines, f"  {self._example(frontend)}", ""]))
 
     def _example(self, frontend: "Frontend") -> str:
         body: dict[str, object] = {"model": frontend.model}
@@ -67,6 +72,12 @@ class Host:
         words = ["curl", self._url + path, "-H", "Content-Type: application/json"]
         key = ' -H "Authorization: Bearer $EKIDEN_API_KEY"' if self._options.api_key else ""
         return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
+
+
+def _describe(worker: "WorkerLink") -> str:
+    if (info := worker.info) is None:
+        return "not reached yet"
+    return f"process {info.pid} at {worker.address}, cache in {info.fingerprint.dtype}"
 
 
 def say(text: str) -> None:

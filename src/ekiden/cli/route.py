@@ -3,9 +3,9 @@
 import argparse
 
 from ekiden.cli.flags import add_flags, read_options
-from ekiden.cli.hosting import Host
+from ekiden.cli.hosting import Host, say
 
-EXAMPLES = """example:
+EXAMPLES = """examples:
   ekiden serve --role prefill --port 8100
   ekiden serve --role decode --port 8200
   ekiden route --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200
@@ -46,5 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     from ekiden.cluster.remote import attach
 
+    say("Routing starts as soon as a decoder answers.")
     host.serve(attach(options, urls))
     return 0

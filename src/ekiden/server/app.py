@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ekiden.errors import EkidenError, UnavailableError
 from ekiden.protocol.status import WorkerStatus
-from ekiden.server import checks, metrics
+from ekiden.server import checks, metrics, status_page
 from ekiden.server.body import read_body
 from ekiden.server.exchange import Exchange, check_model, json_response
 from ekiden.server.frontend import Frontend
@@ -78,6 +78,18 @@ async def show_metrics(request: Request) -> Response:
     return Response(scrape.render(), media_type=metrics.CONTENT_TYPE)
 
 
+@routes.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+async def show_page() -> Response:
+    return status_page.response()
+
+
+@routes.get("/activity", include_in_schema=False)
+async def show_activity(request: Request) -> Response:
+    frontend = _frontend(request)
+    activity = frontend.fleet.activity.describe(time.monotonic())
+    return json_response(activity | {"chat": frontend.tokenizer.template.exists})
+
+
 @routes.get("/status")
 async def status(request: Request) -> Response:
     frontend = _frontend(request)
@@ -130,6 +142,10 @@ class _KeyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
             await self._app(scope, receive, send)
+            return
+        if scope["path"] == "/" and scope["method"] == "GET":
+            # A browser cannot send the key until it has a page that asks for it.
+            await status_page.response(locked=True)(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
         refusal = Refusal(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})

@@ -19,6 +19,7 @@ from ekiden.protocol.status import EngineInfo, WorkerStatus
 from ekiden.protocol.tickets import Ticket
 from ekiden.routing.events import Connected, Deliver, Discard, Hangup, RouterEvent, Start, Stop
 from ekiden.routing.router import Router, RouterConfig
+from ekiden.server.activity import Activity
 from ekiden.server.links import WorkerLink
 from ekiden.server.metrics import Latencies, Scrape
 from ekiden.server.streams import Stream
@@ -46,7 +47,9 @@ class Fleet:
                 worker_timeout_seconds=options.worker_timeout_seconds,
             )
         )
-        self._latencies = Latencies()
+        roles = {worker.role for worker in workers}
+        self.activity = Activity(time.monotonic(), split={"prefill", "decode"} <= roles)
+        self._latencies = Latencies(self.activity)
         self._last_infos: list[EngineInfo] = []
         self._streams: dict[str, Stream] = {}
         self._events: deque[RouterEvent] = deque()
@@ -59,6 +62,7 @@ class Fleet:
             asyncio.create_task(worker.maintain(self._key, self._tell))
             for worker in self.workers.values()
         ]
+        self._tasks.append(asyncio.create_task(self.activity.keep_log()))
         return self
 
     async def __aexit__(
@@ -108,12 +112,11 @@ class Fleet:
                 "prompt",
             )
         if len(self._router.jobs) + len(requests) > limit:
-            self._latencies.refuse(len(requests))
+            self._latencies.refuse(len(requests), time.monotonic())
             raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
         stream = Stream(requests, self._tell)
         for request in requests:
             self._streams[request.id] = stream
-            self._latencies.start(request.id, time.monotonic())
         self._tell(*map(Start, requests))
         return stream
 
@@ -171,13 +174,15 @@ class Fleet:
             self._turning = False
 
     def _turn(self) -> None:
-        now, touched = time.monotonic(), set()
+        now, touched, failovers = time.monotonic(), set(), self._router.failovers
         while self._events:
             event = self._events.popleft()
             self._router.handle(event, now)
             if isinstance(event, Connected) and self._router.serves(event.info):
                 self._last_infos = [event.info]
-            if isinstance(event, Stop):
+            if isinstance(event, Start):
+                self._latencies.start(self._router.jobs[event.request.id].journey)
+            elif isinstance(event, Stop):
                 self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
                 touched.add(event.id)
         outgoing: dict[str, list[Message]] = {}
@@ -193,6 +198,8 @@ class Fleet:
                     self.workers[name].hang_up("it stopped answering")
                 case Warn(text):
                     log.warning("%s", text)
+        if moved := self._router.failovers - failovers:
+            log.warning("Failing over %d request%s.", moved, "s" * (moved > 1))
         for name, messages in outgoing.items():
             self.workers[name].send(messages)
         for name in touched:

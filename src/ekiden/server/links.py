@@ -31,6 +31,7 @@ class WorkerLink:
         self._link: Link | None = None
         self._status = EngineStatus()
         self._files: asyncio.Future[ModelFiles] | None = None
+        self._missed = False  # the log says that it was out of reach
         self._ping_serial = 0
         self._answers: dict[int, asyncio.Event] = {}
 
@@ -48,11 +49,11 @@ class WorkerLink:
             if self.connected.is_set():
                 self.connected.clear()
                 self._status = EngineStatus()
+                log.warning("Lost %s: %s.", self.name, reason)
                 tell(Disconnected(self.name))
                 wait, complaint = RECONNECT_SECONDS[0], reason
-                log.warning("Lost %s: %s.", self.name, reason)
             elif reason != complaint:
-                complaint = reason
+                complaint, self._missed = reason, True
                 log.warning("Cannot reach %s: %s.", self.name, reason)
             await asyncio.sleep(wait)
             wait = min(2 * wait, RECONNECT_SECONDS[1])
@@ -97,6 +98,8 @@ class WorkerLink:
             if isinstance(message, EngineInfo):
                 if self.info is not None:
                     log.info("%s is back.", self.name)
+                elif self._missed:
+                    log.info("Reached %s.", self.name)
                 self.info = message
                 self.connected.set()
                 events.append(Connected(self.name, self.role, message))

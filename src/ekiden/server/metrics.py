@@ -9,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ekiden.protocol.requests import Exported, Failed, Output
 from ekiden.protocol.status import WorkerStatus
+from ekiden.routing.journeys import Journey
+from ekiden.server.activity import Activity
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -17,7 +19,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100
 
 @dataclass
 class _Timing:
-    started: float
+    journey: Journey
     last_token: dict[int, float]  # by choice
     outcome: str = "aborted"
 
@@ -25,7 +27,8 @@ class _Timing:
 class Latencies:
     """Follows each request from its arrival to its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
         self.registry = registry = prometheus.CollectorRegistry()
         self._open: dict[str, _Timing] = {}
         self._first, self._gap, self._whole = (
@@ -44,17 +47,30 @@ class Latencies:
         for outcome in ("served", "aborted", "failed", "overloaded"):
             self._requests.labels(outcome)
 
-    def start(self, request: str, now: float) -> None:
-        self._open[request] = _Timing(now, {})
+    def start(self, journey: Journey) -> None:
+        self._open[journey.id] = _Timing(journey, {})
+        self.activity.begin(journey)
 
     def observe(self, message: Output | Exported | Failed, now: float) -> None:
         timing = self._open[message.id]
+        journey = timing.journey
         if isinstance(message, Output):
+            second = self.activity.second(now)
+            second.output_tokens += len(message.tokens)
+            journey.output_tokens += len(message.tokens)
             if not timing.last_token:
-                self._first.observe(now - timing.started)
+                journey.first_token, journey.cached_tokens = now, message.cached_tokens
+                second.prompt_tokens += journey.prompt_tokens
+                second.first_token.add(now - journey.started)
+                self._first.observe(now - journey.started)
             elif message.choice in timing.last_token:
-                self._gap.observe(now - timing.last_token[message.choice])
+                gap = now - timing.last_token[message.choice]
+                second.gap.add(gap)
+                self._gap.observe(gap)
             timing.last_token[message.choice] = now
+        if isinstance(message, Exported):
+            journey.cached_tokens = message.cached_tokens
+            self.activity.second(now).prompt_tokens += journey.prompt_tokens
         if isinstance(message, Failed):
             timing.outcome = "failed"
         elif isinstance(message, Exported) or message.finish:
@@ -67,10 +83,12 @@ class Latencies:
     def end(self, request: str, now: float) -> None:
         timing = self._open.pop(request)
         self._requests.labels(timing.outcome).inc()
+        self.activity.end(timing.journey, timing.outcome, now)
         if timing.outcome == "served":
-            self._whole.observe(now - timing.started)
+            self._whole.observe(now - timing.journey.started)
 
-    def refuse(self, count: int) -> None:
+    def refuse(self, count: int, now: float) -> None:
+        self.activity.second(now).outcomes["refused"] += count
         self._requests.labels("overloaded").inc(count)
 
 

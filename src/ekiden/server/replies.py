@@ -1,7 +1,6 @@
 """Writes answers in OpenAI's two formats, whole or as chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +30,7 @@ class Reply(ABC):
         self._prompt_tokens = sum(len(job.request.prompt) for job in order.jobs)
         self._streamed_tokens = 0
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{order.jobs[0].request.id}",  # as on the status page
             "object": self.chunk_object if order.stream else self.whole_object,
             "created": int(time.time()),
             "model": frontend.model,
