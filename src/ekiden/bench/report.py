@@ -1,15 +1,15 @@
 """Runs workloads in turns, and presents their medians."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
 from ekiden.bench.client import Client
-from ekiden.bench.workloads import WORKLOADS, Figure
+from ekiden.bench.workloads import Figure, Workload
 from ekiden.errors import EkidenError
 
 FORMAT_VERSION = 1
-_LETTERS = "AB"
+LETTERS = "AB"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,7 @@ class Row:
     workload: str
     figure: Figure
     samples: list[list[float]]  # for each server; empty where the workload failed
+    rate: float | None  # of the workload's arrivals
 
     @property
     def medians(self) -> list[float | None]:
@@ -26,7 +27,7 @@ class Row:
     def ratio(self) -> float | None:
         """The first server's median over the second's."""
         first, second, *_ = *self.medians, None
-        return first / second if first and second else None
+        return first / second if first is not None and second else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,28 +39,34 @@ class Report:
 
 
 def measure(
-    clients: Sequence[Client], names: Sequence[str], turns: int, say: Callable[[str], None]
+    clients: Sequence[Client],
+    workloads: Mapping[str, Workload],
+    turns: int,
+    say: Callable[[str], None],
 ) -> Report:
     """A workload that fails on one server is reported, and the others go on."""
     report = Report(clients, turns)
     for client in clients:
-        client.complete(32, 8)  # warms the server up
-    for name in names:
-        rows = [Row(name, figure, [[] for _ in clients]) for figure in WORKLOADS[name].figures]
+        next(iter(workloads.values())).warm_up(client)
+    for name, workload in workloads.items():
+        rows = [Row(name, each, [[] for _ in clients], workload.rate) for each in workload.figures]
         report.rows.extend(rows)
         for turn in range(turns):
             # Taking turns to go first cancels a steady drift in the machine's speed.
             for server in sorted(range(len(clients)), reverse=turn % 2 == 1):
                 if (name, server) not in report.failures:
                     say(f"{name}, turn {turn + 1} of {turns}: {clients[server].url}")
-                    _sample(report, name, server, rows)
+                    _sample(report, name, workload, server, rows)
     return report
 
 
-def _sample(report: Report, name: str, server: int, rows: Sequence[Row]) -> None:
+def _sample(
+    report: Report, name: str, workload: Workload, server: int, rows: Sequence[Row]
+) -> None:
     try:
-        for row, value in zip(rows, WORKLOADS[name].run(report.clients[server]), strict=True):
-            row.samples[server].append(value)
+        for row, value in zip(rows, workload.run(report.clients[server]), strict=True):
+            if value is not None:
+                row.samples[server].append(value)
     except EkidenError as error:
         report.failures[name, server] = str(error)
         for row in rows:
@@ -91,13 +98,15 @@ def as_json(report: Report) -> dict[str, object]:
 
 
 def as_table(report: Report) -> str:
-    letters = _LETTERS[: len(report.clients)]
+    letters = LETTERS[: len(report.clients)]
     comparing = len(letters) == 2
     table = [["Workload", "Figure", "Better", *letters, *["A / B"] * comparing]]
     for row in report.rows:
         better = "higher" if row.figure.higher_is_better else "lower"
         cells = [row.workload, f"{row.figure.name}, {row.figure.unit}", better]
-        cells += ["failed" if value is None else f"{value:,.1f}" for value in row.medians]
+        for server, value in enumerate(row.medians):
+            missing = "failed" if (row.workload, server) in report.failures else "-"
+            cells.append(missing if value is None else row.figure.spell(value))
         table.append(cells + ["-" if row.ratio is None else f"{row.ratio:#.3g}"] * comparing)
     servers = zip(letters, report.clients, strict=True)
     lines = [f"{letter}: {client.url} {client.model!r}" for letter, client in servers]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from ekiden.bench.client import Client, Timing
@@ -22,14 +23,20 @@ class Figure:
 
     @property
     def higher_is_better(self) -> bool:
-        return self.unit == "tokens/s"
+        return self.unit in ("tokens/s", "requests/s", "%")
+
+    def spell(self, value: float) -> str:
+        decimals = {"requests/s": 2, "requests": 0}.get(self.unit, 1)
+        return f"{value:,.{decimals}f}"
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     summary: str
     figures: Sequence[Figure]
-    run: Callable[[Client], Sequence[float]]
+    run: Callable[[Client], Sequence[float | None]]  # None where there was nothing to measure
+    rate: float | None = None  # of arrivals, in requests a second
+    warm_up: Callable[[Client], object] = lambda client: client.complete(32, 8)
 
 
 def _decode(client: Client) -> list[float]:
@@ -69,19 +76,27 @@ def _interference(client: Client) -> list[float]:
     gaps = sorted(b - a for timing in timings for a, b in pairwise(timing.arrivals))
     if not waits or not gaps:
         raise EkidenError("The streams ended before a long prompt could be sent among them.")
-    p99 = gaps[math.ceil(0.99 * len(gaps)) - 1]
-    return [1000 * gaps[-1], 1000 * p99, 1000 * sum(waits) / len(waits)]
+    return [1000 * gaps[-1], 1000 * percentile(gaps, 99), 1000 * sum(waits) / len(waits)]
+
+
+def percentile(values: Sequence[float], rank: int) -> float:
+    """By nearest rank, so it is always one of the values."""
+    return sorted(values)[math.ceil(rank * len(values) / 100) - 1]
 
 
 def _start(
     client: Client, tokens_in: int, tokens_out: int, timing: Timing | None = None
 ) -> Future[Timing]:
+    return in_background(partial(client.complete, tokens_in, tokens_out, timing))
+
+
+def in_background(request: Callable[[], Timing]) -> Future[Timing]:
     """On a daemon thread and not in a pool, which would make Ctrl-C wait for the answer."""
     future: Future[Timing] = Future()
 
     def run() -> None:
         try:
-            future.set_result(client.complete(tokens_in, tokens_out, timing))
+            future.set_result(request())
         except Exception as error:
             future.set_exception(error)
 

@@ -2,13 +2,26 @@
 
 import argparse
 import json
+import math
 import os
 import sys
+from pathlib import Path
 
-from ekiden.bench.workloads import WORKLOADS
+from ekiden.bench.workloads import WORKLOADS, Workload
 from ekiden.errors import EkidenError
+from ekiden.options import flag
 
-MAX_TURNS = 1000
+DEFAULT_PROMPTS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 50, 256, 64
+LEAST_RATE = 0.001
+
+_RANGES = {
+    "turns": (1, 1000),
+    "vocab_size": (16, 2**24),
+    "num_prompts": (1, 100_000),
+    "input_len": (1, 2**20),
+    "output_len": (1, 2**20),
+}
+_TRAFFIC_FLAGS = ("request_rate", "prompts", "goodput", "num_prompts", "input_len", "output_len")
 
 EXAMPLES = (
     "workloads:\n"
@@ -17,6 +30,9 @@ EXAMPLES = (
 examples:
   ekiden bench --url http://127.0.0.1:8000
   ekiden bench --url http://127.0.0.1:8000 --url http://127.0.0.1:8100 --workload decode --json
+  ekiden bench --url http://127.0.0.1:8000 --request-rate 0.5 1 2 \\
+      --goodput ttft:1000 tpot:50 --plot rates.svg
+  ekiden bench --url http://127.0.0.1:8000 --prompts mine.jsonl --request-rate 1
 """
 )
 
@@ -31,8 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="run only this one; may be repeated (default: all)",
     )
-    add("--turns", type=int, default=3, metavar="N", help="runs of each workload (default: 3)")
+    add("--turns", type=int, metavar="N", help="runs of each (default: 3; with arrivals, 1)")
     add("--json", action="store_true", help="print JSON with every sample, not a table")
+    add("--plot", type=Path, metavar="FILE.svg", help="also draw the results")
     add("--api-key", metavar="KEY", help="sent to every server (default: $EKIDEN_API_KEY)")
     add("--model", metavar="NAME", help="the model to ask for (default: the first one listed)")
     add(
@@ -42,21 +59,98 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="prompts are random token ids below this (default: 30000)",
     )
+    add = parser.add_argument_group("arrivals", "These run in place of the workloads.").add_argument
+    add(
+        "--request-rate",
+        action="extend",
+        nargs="+",
+        type=float,
+        metavar="R",
+        help="Poisson arrivals a second, with a run for each (default: inf, all at once)",
+    )
+    add(
+        "--goodput",
+        action="extend",
+        nargs="+",
+        metavar="NAME:MS",
+        help="latency targets: ttft (first token), tpot (per token), e2el (whole), gap (worst)",
+    )
+    add(
+        "--prompts",
+        "--dataset-path",
+        metavar="FILE",
+        help='JSON Lines, each with "prompt" or "messages" (default: random token ids)',
+    )
+    for name, text in (
+        ("--num-prompts", f"requests in a run (default: the file's, or {DEFAULT_PROMPTS})"),
+        ("--input-len", f"tokens in a random prompt (default: {DEFAULT_INPUT_LEN})"),
+        ("--output-len", f"most tokens in an answer (default: {DEFAULT_OUTPUT_LEN})"),
+    ):
+        add(name, type=int, metavar="N", help=text)
+    add("--seed", type=int, default=0, metavar="S", help="of the arrival times (default: 0)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ekiden.bench.client import Client
+    from ekiden.bench.plot import as_svg
     from ekiden.bench.report import as_json, as_table, measure
 
-    if len(arguments.url) > 2:
-        raise EkidenError("--url was given more than twice. Compare two servers at a time.")
-    if not 1 <= arguments.turns <= MAX_TURNS:
-        raise EkidenError(f"--turns is {arguments.turns}, but must be 1 to {MAX_TURNS}.")
-    if arguments.vocab_size < 16:
-        raise EkidenError(f"--vocab-size is {arguments.vocab_size}, but must be at least 16.")
+    _check(arguments)
+    arrivals = _arrivals(arguments)
+    names = arguments.workload or ([] if arrivals else WORKLOADS)
+    workloads = {name: WORKLOADS[name] for name in names} | arrivals
     key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
     clients = [Client(url, key, arguments.model, arguments.vocab_size) for url in arguments.url]
-    names = list(dict.fromkeys(arguments.workload or WORKLOADS))
-    report = measure(clients, names, arguments.turns, lambda line: print(line, file=sys.stderr))
+    report = measure(clients, workloads, arguments.turns or (1 if arrivals else 3), _say)
     print(json.dumps(as_json(report), indent=2) if arguments.json else as_table(report))
+    if arguments.plot:
+        try:
+            arguments.plot.write_bytes(as_svg(report))
+        except OSError as error:
+            raise EkidenError(f"Cannot write {arguments.plot}: {error.strerror}.") from None
     return 1 if report.failures else 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if len(arguments.url) > 2:
+        raise EkidenError("--url was given more than twice. Compare two servers at a time.")
+    for name, (least, most) in _RANGES.items():
+        if (value := getattr(arguments, name)) is not None and not least <= value <= most:
+            raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {most:,}.")
+    for rate in arguments.request_rate or ():
+        if not rate >= LEAST_RATE:
+            raise EkidenError(f"--request-rate is {rate:g}, but must be at least {LEAST_RATE}.")
+    if arguments.prompts is not None and arguments.input_len:
+        raise EkidenError("--input-len is for random prompts: drop it, or --prompts.")
+    if plot := arguments.plot:  # now, and not after a long run
+        if plot.suffix.lower() != ".svg":
+            raise EkidenError(f"--plot draws SVG, so give {plot} a name that ends in .svg.")
+        if not os.access(plot if plot.exists() else plot.parent, os.W_OK):
+            raise EkidenError(f"Cannot write {plot}. Choose a folder that exists and is yours.")
+
+
+def _arrivals(arguments: argparse.Namespace) -> dict[str, Workload]:
+    from ekiden.bench.arrivals import Traffic, read_targets
+    from ekiden.bench.prompts import read_prompts
+
+    if all(getattr(arguments, name) is None for name in _TRAFFIC_FLAGS):
+        return {}
+    prompts = [] if arguments.prompts is None else read_prompts(arguments.prompts)
+    most = _RANGES["num_prompts"][1]
+    traffic = Traffic(
+        count=arguments.num_prompts or min(len(prompts), most) or DEFAULT_PROMPTS,
+        prompts=prompts,
+        tokens_in=arguments.input_len or DEFAULT_INPUT_LEN,
+        tokens_out=arguments.output_len or DEFAULT_OUTPUT_LEN,
+        targets=read_targets(arguments.goodput or ()),
+        seed=arguments.seed,
+        say=_say,
+    )
+    return {
+        "all at once" if math.isinf(rate) else f"{rate:g} a second": traffic.at(rate)
+        for rate in arguments.request_rate or [math.inf]
+    }
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

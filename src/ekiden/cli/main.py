@@ -1,6 +1,7 @@
 """The entry point. Each command imports what it needs only when it runs, so `--help` is quick."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,7 +11,11 @@ from ekiden.errors import EkidenError
 _EXAMPLES = """examples:
   ekiden serve                             a small default model on port 8000
   ekiden serve --prefill 1 --decode 1      the same, with prefill and decode apart
+  ekiden chat                              talk to it, from another terminal
   ekiden bench --url http://127.0.0.1:8000
+  ekiden verify --url http://127.0.0.1:8000
+
+`ekiden COMMAND --help` has each command's flags and examples.
 """
 
 
@@ -27,10 +32,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    from ekiden.cli import bench, route, serve, simulate
+    from ekiden.cli import bench, chat, route, serve, simulate, verify
 
     parser = argparse.ArgumentParser(
         prog="ekiden",
@@ -40,7 +48,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ekiden {ekiden.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (serve, route, bench, simulate):
+    for command in (serve, route, chat, bench, verify, simulate):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2],
             help=command.__doc__,

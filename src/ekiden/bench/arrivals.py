@@ -1,0 +1,140 @@
+"""An open-loop workload: requests arrive at random, whether or not the server keeps up."""
+
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from ekiden.bench.client import Client, Timing
+from ekiden.bench.prompts import Prompt
+from ekiden.bench.workloads import Figure, Workload, in_background, percentile
+from ekiden.errors import EkidenError
+
+MAX_IN_FLIGHT = 1000  # each has a thread and a socket, and 1,024 files is a common limit
+
+
+def _per_token_seconds(timing: Timing) -> float | None:
+    later_tokens = timing.completion_tokens - timing.first_chunk_tokens
+    if later_tokens < 1 or len(timing.arrivals) < 2:
+        return None
+    return (timing.arrivals[-1] - timing.arrivals[0]) / later_tokens
+
+
+# What a target can bound. The first three are vLLM's names.
+LATENCIES: dict[str, Callable[[Timing], float | None]] = {
+    "ttft": lambda timing: timing.first_token_seconds,
+    "tpot": _per_token_seconds,
+    "e2el": lambda timing: timing.arrivals[-1] - timing.sent,
+    "gap": lambda timing: max((b - a for a, b in pairwise(timing.arrivals)), default=None),
+}
+_REPORTED = {"ttft": "first token", "tpot": "per token"}
+_RANKS = (50, 99)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    count: int
+    prompts: Sequence[Prompt]  # if empty, prompts are `tokens_in` random token ids
+    tokens_in: int
+    tokens_out: int
+    targets: Mapping[str, float]  # seconds, by a name in LATENCIES
+    seed: int
+    say: Callable[[str], None]
+
+    def at(self, rate: float) -> Workload:
+        figures = [Figure("goodput", "requests/s"), Figure("within targets", "%")]
+        figures *= bool(self.targets)
+        figures += [Figure("served", "requests/s"), Figure("output", "tokens/s")]
+        figures += [Figure(f"p{r} {name}", "ms") for name in _REPORTED.values() for r in _RANKS]
+        figures += [Figure("failed", "requests")]
+        return Workload("Poisson arrivals", figures, partial(self._run, rate), rate, self._warm_up)
+
+    def _warm_up(self, client: Client) -> Timing:
+        """A file's prompts ask nothing unusual of a server, so neither may this."""
+        if not self.prompts:
+            return client.complete(32, 8)
+        if "messages" in self.prompts[0].fields:
+            return client.send({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8})
+        return client.send({"prompt": "Hi", "max_tokens": 8})
+
+    def _run(self, rate: float, client: Client) -> list[float | None]:
+        start, room = time.perf_counter(), threading.Semaphore(MAX_IN_FLIGHT)
+        sent: list[tuple[float, str, Future[Timing]]] = []
+        offsets = poisson_offsets(rate, self.count, self.seed)
+        for offset, (label, request) in zip(offsets, self._requests(client), strict=True):
+            time.sleep(max(start + offset - time.perf_counter(), 0))
+            room.acquire()
+            sent.append((start + offset, label, future := in_background(request)))
+            future.add_done_callback(lambda _: room.release())
+        timings, errors = [], []
+        for due, label, future in sent:
+            try:
+                timings.append(future.result())
+                timings[-1].sent = due  # or a client that falls behind would flatter the server
+            except EkidenError as error:
+                errors.append(f"{label}: {error}")
+        seconds = time.perf_counter() - start
+        if not timings:
+            raise EkidenError(f"Every request failed. {errors[0]}")
+        if errors:
+            self.say(f"{len(errors):,} of {self.count:,} requests failed. {errors[0]}")
+        return self.figures(timings, seconds)
+
+    def figures(self, timings: Sequence[Timing], seconds: float) -> list[float | None]:
+        """`timings` has the requests that were served. The others miss every target."""
+        good = sum(map(self._meets_targets, timings))
+        values: list[float | None] = [good / seconds, 100 * good / self.count]
+        values *= bool(self.targets)
+        values += [len(timings) / seconds, sum(t.completion_tokens for t in timings) / seconds]
+        for name in _REPORTED:
+            waits = [wait for wait in map(LATENCIES[name], timings) if wait is not None]
+            values += [1000 * percentile(waits, rank) if waits else None for rank in _RANKS]
+        return [*values, self.count - len(timings)]
+
+    def _meets_targets(self, timing: Timing) -> bool:
+        return all((LATENCIES[name](timing) or 0) <= most for name, most in self.targets.items())
+
+    def _requests(self, client: Client) -> Iterator[tuple[str, Callable[[], Timing]]]:
+        run = secrets.token_hex(8)
+        for number in range(self.count):
+            if not self.prompts:
+                yield (
+                    f"Request {number + 1}",
+                    partial(client.complete, self.tokens_in, self.tokens_out),
+                )
+                continue
+            # Prompts share prefixes as they do in the file, but no pass gains from an earlier one.
+            lap, place = divmod(number, len(self.prompts))
+            prompt = self.prompts[place]
+            fields = {"max_tokens": self.tokens_out, **prompt.fields, "cache_salt": f"{run}-{lap}"}
+            yield f"Line {prompt.line}", partial(client.send, fields)
+
+
+def poisson_offsets(rate: float, count: int, seed: int) -> Iterator[float]:
+    """Seconds from the first arrival. An infinite rate sends everything at once."""
+    generator, offset = random.Random(seed), 0.0
+    for _ in range(count):
+        yield offset
+        offset += generator.expovariate(rate)
+
+
+def read_targets(texts: Sequence[str]) -> dict[str, float]:
+    targets = {}
+    for text in texts:
+        name, _, number = text.partition(":")
+        try:
+            seconds = float(number) / 1000
+        except ValueError:
+            seconds = 0
+        if name not in LATENCIES or not seconds > 0:
+            raise EkidenError(
+                f"--goodput {text!r} is not a target. Write it like ttft:500, in milliseconds, "
+                f"with one of {', '.join(LATENCIES)}."
+            )
+        targets[name] = seconds
+    return targets

@@ -1,0 +1,30 @@
+"""What a check can conclude."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ekiden.errors import EkidenError
+
+Verdict = Literal["ok", "broken", "unchecked"]
+
+
+class BrokenError(Exception):
+    """Evidence against a promise, which no other client's traffic could have caused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: Verdict
+    subject: str
+    detail: str = ""
+
+
+def check(subject: str, test: Callable[[], str | None]) -> Finding:
+    """A test that cannot be carried out, as on a full queue, is evidence of nothing."""
+    try:
+        return Finding("ok", subject, test() or "")
+    except BrokenError as error:
+        return Finding("broken", subject, str(error))
+    except EkidenError as error:
+        return Finding("unchecked", subject, str(error))

@@ -1,0 +1,119 @@
+"""Promise 3: after all of our requests, and one that is abandoned, every hold must end.
+
+Others' requests hold blocks too. So a worker passes when it is once seen to hold nothing, and
+fails only on holds that no request could account for.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ekiden.errors import EkidenError
+from ekiden.verify.findings import BrokenError, Finding, check
+from ekiden.verify.probe import COMPLETIONS, Probe, Reply, Worker
+
+POLL_SECONDS = 0.1
+ABANDONED_TOKENS = 4096
+MAX_LEASE_TERMS = 10  # the grantor's bound on renewals
+
+
+def check_holds(probe: Probe, wait_seconds: float) -> Iterator[Finding]:
+    yield check("a stream ends when its client hangs up", partial(_abandon, probe, wait_seconds))
+    watches: dict[str, _Watch] = {}
+    yield check(
+        "free, cached and held blocks add up", partial(_watch, probe, wait_seconds, watches)
+    )
+    for name, watch in watches.items():
+        yield check(f"{name} gives everything back", partial(watch.judge, probe, wait_seconds))
+
+
+def _abandon(probe: Probe, wait_seconds: float) -> None:
+    prompt = probe.prompt
+    room = min(ABANDONED_TOKENS, (probe.model.max_model_len or 2**24) - len(prompt))
+    while True:
+        body = probe.body(prompt, stream=True, max_tokens=room)
+        try:
+            with probe.endpoint.stream(COMPLETIONS, Reply, body) as chunks:
+                name = next(chunks, Reply()).id
+            break
+        except EkidenError as error:  # the cache may hold less than the model's context
+            room //= 4
+            if getattr(error, "status", None) != 400 or room < 2:
+                raise
+    deadline = time.monotonic() + wait_seconds
+    while (listed := probe.listed(name)) and listed.outcome is None:
+        if time.monotonic() > deadline:
+            raise BrokenError(f"It was still running {wait_seconds:g} s later.")
+        time.sleep(POLL_SECONDS)
+    if listed is None:
+        raise EkidenError("Other requests have pushed it off the list of recent ones.")
+    if listed.outcome != "aborted":
+        raise EkidenError(f"It was {listed.outcome} before the hang-up was noticed.")
+
+
+@dataclass
+class _Watch:
+    """One worker, as it was last seen."""
+
+    worker: Worker
+    clean: bool = False
+    orphaned: tuple[float, float] | None = None  # from when to when blocks had no visible holder
+    leased: tuple[float, float] | None = None  # and it had leases, of which none ended
+
+    def see(self, worker: Worker, now: float) -> None:
+        before, self.worker = self.worker, worker
+        # A worker that is slow to answer is reported with no pools, or with its earlier counts.
+        if not (worker.healthy and worker.blocks.total):
+            self.orphaned = self.leased = None
+            return
+        busy = worker.requests.running or worker.requests.waiting or worker.leases
+        held = worker.blocks.held > worker.quarantined_blocks
+        self.clean |= not (busy or held)
+        same = worker.blocks == before.blocks
+        self.orphaned = _extend(self.orphaned if same else None, now) if held and not busy else None
+        same = worker.leases_ended == before.leases_ended and worker.pid == before.pid
+        self.leased = _extend(self.leased if same else None, now) if worker.leases else None
+
+    def judge(self, probe: Probe, wait_seconds: float) -> str | None:
+        worker = self.worker
+        if self.clean:
+            quarantined = worker.quarantined_blocks
+            return f"{quarantined} blocks are in quarantine." if quarantined else None
+        if not worker.healthy:
+            raise EkidenError("It is not connected.")
+        # An aborted request's blocks are held until its step ends, so a moment proves nothing.
+        if (seconds := _length(self.orphaned)) >= 0.8 * wait_seconds:
+            count = worker.blocks.held - worker.quarantined_blocks
+            raise BrokenError(
+                f"It held {count} blocks for {seconds:.0f} s with no request or lease."
+            )
+        term = probe.lease_seconds
+        if term and (seconds := _length(self.leased)) > (MAX_LEASE_TERMS + 1) * term:
+            raise BrokenError(f"A lease has lasted {seconds:.0f} s, with a term of {term:g} s.")
+        raise EkidenError(
+            f"It was never idle in {wait_seconds:g} s (now {worker.requests.running} running, "
+            f"{worker.requests.waiting} waiting, {worker.leases} leases). "
+            "Raise --wait-seconds, or try at a quieter time."
+        )
+
+
+def _watch(probe: Probe, wait_seconds: float, watches: dict[str, _Watch]) -> None:
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        for worker in probe.workers():
+            watches.setdefault(worker.id, _Watch(worker)).see(worker, time.monotonic())
+            for blocks in (worker.blocks, *(pool.blocks for pool in worker.pools)):
+                if (counted := blocks.free + blocks.cached + blocks.held) != blocks.total:
+                    raise BrokenError(f"{worker.id} accounts for {counted} of {blocks.total}.")
+        if time.monotonic() > deadline or all(watch.clean for watch in watches.values()):
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _extend(span: tuple[float, float] | None, now: float) -> tuple[float, float]:
+    return (span[0] if span else now), now
+
+
+def _length(span: tuple[float, float] | None) -> float:
+    return span[1] - span[0] if span else 0

@@ -1,0 +1,53 @@
+"""Plants a bug in every process that has this folder on PYTHONPATH.
+
+The file that SABOTAGE_FILE names says which bug is live, so one server can have each in turn.
+"""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ekiden.cache.tables import Tables
+from ekiden.core.context import Context
+from ekiden.core.debts import Debts
+from ekiden.core.loads import Loads
+from ekiden.protocol.requests import Output
+
+
+def plant(owner, method):
+    def decorate(bug):
+        right = getattr(owner, method)
+
+        def either(*arguments):
+            live = Path(os.environ["SABOTAGE_FILE"]).read_text() == bug.__name__
+            return bug(right, *arguments) if live else right(*arguments)
+
+        setattr(owner, method, either)
+
+    return decorate
+
+
+@plant(Loads, "granted")
+def pulls_a_wrong_block(right, loads, grant):
+    blocks = tuple((*group[1:2], *group[1:]) if len(group) > 1 else group for group in grant.blocks)
+    right(loads, replace(grant, blocks=blocks))
+
+
+@plant(Context, "send")
+def drifts_after_a_cache_hit(right, context, link, message):
+    if isinstance(message, Output) and message.cached_tokens:
+        scores = tuple(replace(score, value=score.value - 1e-4) for score in message.logprobs)
+        message = replace(message, logprobs=scores)
+    right(context, link, message)
+
+
+@plant(Debts, "_objection")
+def believes_any_ticket(right, *arguments):
+    objection = right(*arguments)
+    return None if objection == "other_tokens" else objection
+
+
+@plant(Tables, "clear")
+def keeps_blocks(right, *arguments):
+    pass
