@@ -13,9 +13,8 @@ from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from ekiden.cluster.local import deploy
+from ekiden.cluster.deployment import prepare
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
-from ekiden.models.hub import fetch
 from ekiden.options import DEFAULT_MODEL, Options, make_options
 from ekiden.protocol import requests
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
@@ -43,13 +42,12 @@ class LLM:
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
         self._options = make_options(model=str(model), **flags)
-        folder = fetch(self._options.model)
-        self._tokenizer = Tokenizer(folder)
+        deployment = prepare(self._options)
         self._thread = _LoopThread()
         self._finalize = weakref.finalize(self, self._thread.close)
         try:
-            opening = self._thread.resources.enter_async_context(deploy(self._options, folder))
-            self._frontend = Frontend(str(model), self._thread.run(opening), self._tokenizer)
+            opening = self._thread.resources.enter_async_context(deployment)
+            self._frontend = self._thread.run(opening)
         except BaseException:
             self.close()
             raise

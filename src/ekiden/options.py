@@ -9,12 +9,14 @@ from ekiden.errors import EkidenError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 256
+PORTS_PER_ENGINE = 2  # its link, then its tcp connector
 
 Role = Literal["prefill", "decode", "both"]
 
 # Field: (least, greatest).
 _RANGES: dict[str, tuple[float, float]] = {
     "port": (0, 65535),
+    "engine_port": (1, 65534),
     "prefill": (0, MAX_WORKERS),
     "decode": (0, MAX_WORKERS),
     "max_model_len": (2, 2**24),
@@ -39,11 +41,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     host: str = "127.0.0.1"
     port: int = 8000
     advertise_host: str | None = None
+    engine_port: int | None = None
+    ray_address: str | None = None
     api_key: str | None = None
     served_model_name: str | None = None
     prefill: int = 0
     decode: int = 0
     role: Role = "both"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -71,6 +76,32 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
         if self.api_key == "":
             raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
+        self._check_engine_ports()
+        self._check_ray()
+
+    def _check_engine_ports(self) -> None:
+        if self.engine_port is None:
+            return
+        last = self.engine_port + PORTS_PER_ENGINE * max(self.prefill + self.decode, 1) - 1
+        need = f"The engines need ports {self.engine_port} to {last}"
+        if last > 65535:
+            raise EkidenError(f"{need}, but ports end at 65535. Lower --engine-port.")
+        if self.engine_port <= self.port <= last:
+            raise EkidenError(f"{need}, and --port is among them. Move it, or --engine-port.")
+
+    def _check_ray(self) -> None:
+        if self.ray_address is None:
+            return
+        match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", self.ray_address)
+        if match is None or not 0 < int(match[1] or 1) < 2**16:
+            raise EkidenError(
+                f"--ray-address is {self.ray_address!r}, but must be `auto`, or the head's "
+                "host and port, like 10.0.0.1:6379. Run Ekiden on one of the cluster's nodes."
+            )
+        if self.role != "both":
+            raise EkidenError("--role starts a worker on this host: drop it, or --ray-address.")
+        if self.advertise_host:
+            raise EkidenError("On Ray, each worker has its node's address: drop --advertise-host.")
 
 
 def make_options(**values: object) -> Options:

@@ -19,6 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden.options import DEFAULT_MODEL
+from tests.support.namespaces import INNER_PORT
 
 EKIDEN = [sys.executable, "-m", "ekiden"]
 START_SECONDS = 240  # the first start downloads the model and compiles the kernels
@@ -46,9 +47,15 @@ def is_alive(process):
 
 
 class Server:
-    """`with Server("--prefill", 1, "--decode", 1) as server:` is ready inside, and gone after."""
+    """`with Server("--prefill", 1, "--decode", 1) as server:` is ready inside, and gone after.
 
-    def __init__(self, *flags, model=DEFAULT_MODEL, api_key=None, env=None, command=None):
+    With a `host` from `namespaces`, it runs there.
+    """
+
+    def __init__(
+        self, *flags, model=DEFAULT_MODEL, api_key=None, env=None, command=None, host=None
+    ):
+        self._host = host
         self.api_key = api_key
         self.url = None
         self._descendants = set()
@@ -56,10 +63,11 @@ class Server:
         environment = os.environ | {"EKIDEN_API_KEY": api_key or ""} | (env or {})
         self.process = subprocess.Popen(
             [
+                *(host.enter if host else ()),
                 *EKIDEN,
                 *([command] if command else ["serve", str(model)]),
                 "--port",
-                "0",
+                str(INNER_PORT if host else 0),
                 *map(str, flags),
             ],
             stdin=subprocess.DEVNULL,
@@ -90,6 +98,8 @@ class Server:
             return re.search(r"Ready at (\S+) ", self.output)
 
         self.url = wait_for(announced, lambda: self.output, START_SECONDS)[1]
+        if self._host:
+            self.url = self._host.url
         self.descendants()
         return self
 

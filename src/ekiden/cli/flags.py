@@ -23,6 +23,8 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "role": (("prefill", "decode", "both"), None, "be one worker for an outside router"),
         "threads": (int, "N", "for each engine (default: the cores, divided among the engines)"),
         "advertise_host": (str, "HOST", "the address at which other hosts reach this worker"),
+        "engine_port": (int, "PORT", "engines take two ports each from here up (default: any)"),
+        "ray_address": (str, "ADDRESS", "run the workers on this Ray cluster: HOST:PORT or auto"),
         "min_remote_prefill_tokens": (
             int,
             "N",

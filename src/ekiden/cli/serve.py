@@ -38,19 +38,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _open_frontend(options: Options) -> "AbstractAsyncContextManager[Frontend]":
-    from ekiden.cluster.local import deploy
-    from ekiden.models.hub import fetch
-    from ekiden.server.frontend import Frontend
-    from ekiden.server.tokenizer import Tokenizer
+    from ekiden.cluster.deployment import prepare
 
-    folder = fetch(options.model)
-    tokenizer = Tokenizer(folder)
+    deployment = prepare(options)
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator[Frontend]:
+    async def opening() -> AsyncIterator["Frontend"]:
         say(f"Starting {options.model} on {_describe_workers(options)}.")
-        async with deploy(options, folder) as fleet:
-            yield Frontend(options.served_model_name or options.model, fleet, tokenizer)
+        async with deployment as frontend:
+            yield frontend
 
     return opening()
 

@@ -35,13 +35,17 @@ async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIt
             for number, url in enumerate(group)
         ]
         async with Fleet(workers, options, cluster_key()) as fleet:
-            model = await _describe_model(fleet)
-            # The router's host need not have the model: the tokenizer comes from a worker.
-            with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
-                for name in model.files.keys() & TEXT_FILES:
-                    Path(folder, name).write_bytes(model.files[name])
-                tokenizer = await asyncio.to_thread(Tokenizer, Path(folder))
-            yield Frontend(options.served_model_name or model.name, fleet, tokenizer)
+            yield await borrow_tokenizer(options, fleet)
+
+
+async def borrow_tokenizer(options: Options, fleet: Fleet) -> Frontend:
+    """A front end for a host that need not have the model: the tokenizer comes from a worker."""
+    model = await _describe_model(fleet)
+    with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
+        for name in model.files.keys() & TEXT_FILES:
+            Path(folder, name).write_bytes(model.files[name])
+        tokenizer = await asyncio.to_thread(Tokenizer, Path(folder))
+    return Frontend(options.served_model_name or model.name, fleet, tokenizer)
 
 
 def _parse(text: str) -> httpx.URL:
@@ -73,7 +77,7 @@ async def _describe_model(fleet: Fleet) -> ModelFiles:
     while True:
         for worker in fleet.workers.values():
             if (
-                worker.role == "decode"
+                worker.role != "prefill"
                 and fleet.can_serve(worker)
                 and (model := await worker.describe())
             ):

@@ -1,57 +1,107 @@
-"""Keeps one engine process running."""
+"""Keeps a deployment's engines running, on this host or elsewhere."""
 
 import asyncio
 import logging
-import os
-import sys
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
 
-import msgspec
+from msgspec.structs import replace
 
-from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
+from ekiden.options import PORTS_PER_ENGINE, Options
+from ekiden.server.fleet import Fleet
 from ekiden.server.links import WorkerLink
-from ekiden.wire import addresses
 
 BACK_OFF_SECONDS = (0.1, 30.0)  # the first wait, doubled up to the second
 STABLE_SECONDS = 10.0  # an engine that lasted this long starts the back-off afresh
 FROZEN_TIMEOUTS = 3  # an engine that is out of reach for this many worker timeouts is replaced
+# A restart may take this many times as long as the first start, and this many worker timeouts more.
+RESTART_ALLOWANCE = (3, 12)
+REACH_SECONDS = 15.0  # for the first link to an engine that listens
 
 log = logging.getLogger(__name__)
 
 
-class Supervisor:
-    def __init__(self, launch: Launch, role: str) -> None:
-        self.link = WorkerLink(launch.name, role, self._locate)
-        self._launch = launch
-        self._process: asyncio.subprocess.Process | None = None
+class Engine(Protocol):
+    """A place for one engine process after another."""
+
+    async def start(self) -> str:
+        """Return its address once it listens. Raises EkidenError if it never will."""
+
+    async def ended(self) -> str:
+        """Wait for its end, and say how it came, as in "exited with code 1"."""
+
+    async def kill(self) -> None:
+        """Make room for the next `start`, whatever became of the last."""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    name: str
+    role: str
+    options: Options  # the engine's own
+
+
+def roster(options: Options) -> list[Member]:
+    counts = {"prefill": options.prefill, "decode": options.decode}
+    members: list[Member] = []
+    for role, count in (counts if options.decode else {options.role: 1}).items():
+        for number in range(count):
+            port = options.engine_port and options.engine_port + PORTS_PER_ENGINE * len(members)
+            own = replace(options, api_key=None, port=0, engine_port=port, prefill=0, decode=0)
+            members.append(Member(f"{'engine' if role == 'both' else role}-{number}", role, own))
+    return members
+
+
+@asynccontextmanager
+async def supervise(
+    engines: Mapping[Member, Engine], options: Options, key: bytes
+) -> AsyncIterator[Fleet]:
+    """Start the engines, and yield once all are healthy. Stopping them is left to the caller."""
+    supervisors = [_Supervisor(member, engine) for member, engine in engines.items()]
+    tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
+    try:
+        await asyncio.gather(*tasks)
+        async with Fleet([supervisor.link for supervisor in supervisors], options, key) as fleet:
+            for supervisor in supervisors:
+                await supervisor.reach()
+            tasks = [asyncio.create_task(supervisor.keep_running()) for supervisor in supervisors]
+            yield fleet
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Supervisor:
+    def __init__(self, member: Member, engine: Engine) -> None:
+        self.link = WorkerLink(member.name, member.role, self._locate)
+        self._member = member
+        self._engine = engine
         self._address = ""
         self._listening = asyncio.Event()
+        self._restart_seconds = 0.0
 
     async def start(self) -> None:
-        """Returns once the engine listens. Raises EkidenError if it never will."""
-        # In a session of its own, so that Ctrl-C reaches us alone and we choose how it ends.
-        self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "ekiden.engine"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,
-        )
-        assert process.stdin is not None
-        assert process.stdout is not None
-        process.stdin.write(msgspec.json.encode(self._launch) + b"\n")
-        line = await process.stdout.readline()
-        if not line:
-            ending = _describe(await process.wait())
-            raise EkidenError(f"{self._launch.name} {ending} while it was starting.")
-        launched = msgspec.json.decode(line, type=Launched)
-        if launched.error is not None:
-            raise EkidenError(launched.error)
-        host = addresses.from_this_host(self._launch.options.host)
-        self._address = addresses.join(host, launched.port)
+        began, (starts, timeouts) = time.monotonic(), RESTART_ALLOWANCE
+        self._address = await self._engine.start()
         self._listening.set()
+        self._restart_seconds = self._restart_seconds or (
+            starts * (time.monotonic() - began)
+            + timeouts * self._member.options.worker_timeout_seconds
+        )
+
+    async def reach(self) -> None:
+        try:
+            await asyncio.wait_for(self.link.connected.wait(), REACH_SECONDS)
+        except TimeoutError:
+            raise EkidenError(
+                f"{self._member.name} started at {self._address}, but cannot be reached. "
+                "If a firewall is between, fix the ports with --engine-port and open them."
+            ) from None
 
     async def keep_running(self) -> None:
         wait = BACK_OFF_SECONDS[0]
@@ -59,43 +109,37 @@ class Supervisor:
             started = time.monotonic()
             ending = await self._watch()
             self._listening.clear()
-            await self.kill()
+            await self._engine.kill()
             if time.monotonic() - started > STABLE_SECONDS:
                 wait = BACK_OFF_SECONDS[0]
-            log.warning("%s %s. Restarting it.", self._launch.name, ending)
+            log.warning("%s %s. Restarting it.", self._member.name, ending)
             while not self._listening.is_set():
                 await asyncio.sleep(wait)
                 wait = min(2 * wait, BACK_OFF_SECONDS[1])
-                try:
-                    await self.start()
-                except (EkidenError, OSError) as error:
-                    log.warning("Cannot restart %s: %s", self._launch.name, error)
-                    await self.kill()
+                await self._try_restart()
 
-    async def kill(self) -> None:
-        # An engine has nothing to save, and only this signal ends a frozen one.
-        if self._process is not None:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
-            if self._process.stdin is not None:
-                self._process.stdin.close()
+    async def _try_restart(self) -> None:
+        try:
+            await asyncio.wait_for(self.start(), self._restart_seconds)
+            return
+        except TimeoutError:
+            reason = f"It was still starting after {self._restart_seconds:.0f} s."
+            self._restart_seconds *= 2  # in case it was only slow, as on a node with no model yet
+        except Exception as error:  # whatever it is, supervision must go on
+            reason = str(error) if isinstance(error, EkidenError | OSError) else repr(error)
+        log.warning("Cannot restart %s: %s", self._member.name, reason)
+        await self._engine.kill()
 
     async def _watch(self) -> str:
-        """Wait until the engine exits or stays out of reach, and say which."""
-        assert self._process is not None
+        """Wait until the engine ends or stays out of reach, and say which."""
         misses = 0
         while misses <= FROZEN_TIMEOUTS:
             with suppress(TimeoutError):
-                seconds = self._launch.options.worker_timeout_seconds
-                return _describe(await asyncio.wait_for(self._process.wait(), seconds))
+                seconds = self._member.options.worker_timeout_seconds
+                return await asyncio.wait_for(self._engine.ended(), seconds)
             misses = 0 if self.link.connected.is_set() else misses + 1
-        return "is frozen"
+        return "is frozen or out of reach"
 
     async def _locate(self) -> str:
         await self._listening.wait()
         return self._address
-
-
-def _describe(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

@@ -15,6 +15,7 @@ class Setup:
     pools: Sequence[NDArray[np.uint8]]  # for each group: [blocks, block bytes], contiguous
     host: str  # to listen on
     advertised_host: str  # by which peers reach that
+    tcp_port: int = 0  # set aside for the tcp connector; 0 is any
     cluster_key: bytes = field(repr=False)
     report: Callable[[Settled | Stuck], None]  # may be called from any thread
 

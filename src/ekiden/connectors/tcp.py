@@ -33,7 +33,7 @@ class TcpConnector:
         self._strangers: list[socket.socket] = []
         self._served: set[socket.socket] = set()
         self._closed = False
-        self._listener = addresses.listen(setup.host)
+        self._listener = addresses.listen(setup.host, setup.tcp_port)
         port = self._listener.getsockname()[1]
         self.endpoint = addresses.join(setup.advertised_host, port).encode()
         _spawn(self._accept)

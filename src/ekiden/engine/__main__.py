@@ -1,7 +1,9 @@
 """An engine process. It lives until its standard input closes, so it cannot outlive its parent."""
 
+import ctypes
 import logging
 import os
+import signal
 import sys
 import threading
 
@@ -10,28 +12,39 @@ import msgspec
 from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line:
         return
     launch = msgspec.json.decode(line, type=Launch)
+    if sys.platform == "linux":  # a frozen engine would never see its input close
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.basicConfig(
         format=f"%(asctime)s %(levelname)s {launch.name}: %(message)s", datefmt="%X"
     )
     to_parent = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints must not reach the parent as our answer
+    answered = False
 
     def answer(launched: Launched) -> None:
-        os.write(to_parent, msgspec.json.encode(launched) + b"\n")
+        nonlocal answered
+        answered = True
+        os.write(to_parent, b"\n" + msgspec.json.encode(launched) + b"\n")
 
     from ekiden.engine.process import run  # slow, so only once the parent is being watched
 
     try:
         run(launch, answer)
     except EkidenError as error:
-        answer(Launched(error=str(error)))
+        if answered:  # the parent reads one answer only
+            logging.error("The engine has failed: %s", error)
+        else:
+            answer(Launched(port=0, error=str(error)))
+        os._exit(1)
     except BaseException:
         logging.exception("The engine has failed.")
         os._exit(1)

@@ -14,8 +14,8 @@ class Launch(Struct, frozen=True):
     cluster_key: bytes
 
 
-class Launched(Struct, frozen=True):
+class Launched(Struct, frozen=True, forbid_unknown_fields=True):
     """One line of JSON on standard output: where the engine listens, or why it will not."""
 
-    port: int = 0
+    port: int
     error: str | None = None

@@ -5,7 +5,6 @@ import gc
 import os
 import secrets
 import signal
-import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -40,12 +39,13 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
     pool_blocks = size_pools(runner.layout, options.kv_cache_memory_bytes, runner.max_model_len)
     pools = runner.allocate(pool_blocks)
     runner.warm_up()
-    listener = addresses.listen(options.host)
+    listener = addresses.listen(options.host, options.engine_port or 0)
     host, port = _advertised_host(options), listener.getsockname()[1]
     setup = Setup(
         pools=pools,
         host=options.host,
         advertised_host=host,
+        tcp_port=port + 1 if options.engine_port else 0,
         cluster_key=launch.cluster_key,
         report=lambda event: driver.post(event),
     )
@@ -96,10 +96,6 @@ def _describe(launch: Launch) -> ModelFiles:
 def _advertised_host(options: Options) -> str:
     if options.advertise_host:
         return options.advertise_host
-    if options.role == "both" or not addresses.is_wildcard(options.host):
+    if options.role == "both":
         return addresses.from_this_host(options.host)
-    # A name would be the simpler answer, but peers often cannot resolve a container's.
-    try:
-        return socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return socket.gethostname()
+    return addresses.from_other_hosts(options.host)

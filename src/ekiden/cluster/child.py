@@ -1,0 +1,77 @@
+"""An engine process on this host."""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from ekiden.engine.launch import Launch, Launched
+from ekiden.errors import EkidenError
+from ekiden.wire import addresses
+
+T = TypeVar("T")
+
+
+class Child:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> str:
+        self._process = process = await spawn("ekiden.engine")
+        assert process.stdin is not None
+        process.stdin.write(msgspec.json.encode(self._launch) + b"\n")
+        launched = await receive(process, msgspec.json.Decoder(Launched))
+        if launched is None:
+            raise EkidenError(f"{self._launch.name} {await self.ended()} while it was starting.")
+        if launched.error is not None:
+            raise EkidenError(launched.error)
+        return addresses.join(addresses.from_this_host(self._launch.options.host), launched.port)
+
+    async def ended(self) -> str:
+        assert self._process is not None
+        return describe_exit(await self._process.wait())
+
+    async def stop(self) -> None:
+        await self.kill()
+
+    async def kill(self) -> None:
+        # An engine has nothing to save, and only this signal ends a frozen one.
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+            if self._process.stdin is not None:
+                self._process.stdin.close()
+
+
+async def spawn(module: str, **environment: str) -> asyncio.subprocess.Process:
+    # In a session of its own, so that Ctrl-C reaches us alone and we choose how it ends.
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **environment},
+        start_new_session=True,
+    )
+
+
+async def receive(
+    process: asyncio.subprocess.Process, decoder: msgspec.json.Decoder[T]
+) -> T | None:
+    """The next message on a child's output, or None at its end.
+
+    Something may print there before the child can redirect it, such as a `sitecustomize` module.
+    """
+    assert process.stdout is not None
+    while not process.stdout.at_eof():
+        with suppress(ValueError, msgspec.DecodeError):  # too long a line, or not ours
+            return decoder.decode(await process.stdout.readline())
+    return None
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

@@ -1,0 +1,67 @@
+"""Engines that misbehave while they start, or that fail afterwards."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.support import tiny_models
+from tests.support.servers import Server, is_alive, wait_for
+
+# Runs in the engine before any code of ours. Faults are switched on by files beside it.
+SITE = """
+import os, signal, sys
+
+def asked(name):
+    path = os.path.join(os.path.dirname(__file__), name)
+    return os.path.exists(path) and not os.remove(path)
+
+if "ekiden.engine" in sys.orig_argv:
+    print("A stray line", {}, "x" * 2**17, "and half of one", sep="\\n", end="", flush=True)
+    if asked("hang"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    from ekiden.engine.runner import Runner
+    from ekiden.errors import EkidenError
+
+    def run(self, step, real=Runner.run):
+        if asked("fail"):
+            raise EkidenError("The disk is full.")
+        return real(self, step)
+
+    Runner.run = run
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(SITE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(site):
+    flags = ("--kv-cache-memory-bytes", "16M", "--worker-timeout-seconds", 0.5)
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))}
+    with Server(*flags, model=tiny_models.cached("llama"), env=env) as server:
+        yield server
+
+
+def test_an_error_after_the_start_is_logged_and_stray_output_hinders_no_restart(server, site):
+    expected = server.complete("A relay")["choices"]
+    (site / "fail").touch()
+    assert server.complete("A relay")["choices"] == expected
+    assert "The engine has failed: The disk is full." in server.output
+    assert "engine-0 exited with code 1." in server.output
+
+
+def test_an_engine_that_hangs_while_it_restarts_is_replaced(server, site):
+    pid = wait_for(lambda: server.worker()["pid"], "an engine")
+    (site / "hang").touch()
+    psutil.Process(pid).kill()
+    wait_for(lambda: not (site / "hang").exists(), "a restart")
+    (hung,) = psutil.Process(server.process.pid).children()
+    wait_for(lambda: server.worker()["pid"] not in (None, pid), lambda: server.output, 200)
+    assert "It was still starting after" in server.output
+    assert not is_alive(hung)
