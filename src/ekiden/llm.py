@@ -13,10 +13,8 @@ from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from ekiden.cluster.local import deploy
-from ekiden.connectors import catalog
+from ekiden.cluster.deployment import prepare
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
-from ekiden.models.hub import fetch
 from ekiden.options import DEFAULT_MODEL, Options, make_options
 from ekiden.protocol import requests
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
@@ -46,14 +44,12 @@ class LLM:
         if "voice" in flags or "pipeline" in flags:
             raise EkidenError("Speech is served over HTTP only. Use `ekiden serve` for it.")
         self._options = make_options(model=str(model), **flags)
-        catalog.check(self._options.connector, self._options.kv_store)
-        folder = fetch(self._options.model)
-        self._tokenizer = Tokenizer(folder)
+        deployment = prepare(self._options)
         self._thread = _LoopThread()
         self._finalize = weakref.finalize(self, self._thread.close)
         try:
-            opening = self._thread.resources.enter_async_context(deploy(self._options, folder))
-            self._frontend = Frontend(str(model), self._thread.run(opening), self._tokenizer)
+            opening = self._thread.resources.enter_async_context(deployment)
+            self._frontend = self._thread.run(opening)
         except BaseException:
             self.close()
             raise

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ekiden.cli.flags import FIELDS, add_flags, read_options
 from ekiden.cli.hosting import Host, say
-from ekiden.connectors import catalog
 from ekiden.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
@@ -34,32 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
-    catalog.check(options.connector, options.kv_store)
     host = Host(options)
     host.serve(_open_frontend(options))
     return 0
 
 
 def _open_frontend(options: Options) -> "AbstractAsyncContextManager[Frontend]":
-    from ekiden.cluster.local import deploy
-    from ekiden.cluster.speech import leave_cores, plan_stage, run_speech
-    from ekiden.models.hub import fetch
-    from ekiden.server.frontend import Frontend
-    from ekiden.server.tokenizer import Tokenizer
+    from ekiden.cluster.deployment import prepare
 
-    stage = plan_stage(options)
-    options = leave_cores(options, stage)
-    folder = fetch(options.model)
-    tokenizer = Tokenizer(folder)
+    deployment = prepare(options)
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator[Frontend]:
+    async def opening() -> AsyncIterator["Frontend"]:
         say(f"Starting {options.model} on {_describe_workers(options)}.")
-        async with (
-            deploy(options, folder) as fleet,
-            run_speech(stage, options, tokenizer, fleet) as speech,
-        ):
-            yield Frontend(options.served_model_name or options.model, fleet, tokenizer, speech)
+        async with deployment as frontend:
+            yield frontend
 
     return opening()
 
