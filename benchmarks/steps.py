@@ -19,11 +19,13 @@ LONGEST = 4224
 
 
 class Timer:
-    def __init__(self, folder: Path, threads: int) -> None:
-        self.runner = Runner(folder, Options(threads=threads))
+    def __init__(
+        self, folder: Path, threads: int, device: str = "cpu", longest: int = LONGEST
+    ) -> None:
+        self.runner = Runner(folder, Options(threads=threads, device=device))
         layout = self.runner.layout
         self.blocks = [
-            1 if g.kind is Kind.STATE else layout.blocks_for(LONGEST) for g in layout.groups
+            1 if g.kind is Kind.STATE else layout.blocks_for(longest) for g in layout.groups
         ]
         self.runner.allocate([count * SEQUENCES for count in self.blocks])
         self.runner.warm_up()

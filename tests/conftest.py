@@ -9,6 +9,8 @@ from tests.support.servers import Server
 
 # Workers of one run trust each other, and the user's own key file is left alone.
 os.environ["EKIDEN_CLUSTER_KEY"] = "a-cluster-key-that-only-the-tests-use"
+# Every machine tests the same: `auto` is the CPU, and `cuda` is Triton's interpreter.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 SMALL_CACHE = ("--kv-cache-memory-bytes", "256M")
 

@@ -15,6 +15,27 @@ def random_tokens(count, seed=0):
     return tuple(rng.randrange(3, 49152) for _ in range(count))
 
 
+def read_block(pool, block):
+    if isinstance(pool, np.ndarray):
+        return pool[block].copy()
+    data = pool.buffer(pool.shape[1])
+    pool.read(block * len(data), data)
+    return data
+
+
+def write_block(pool, block, data):
+    if isinstance(pool, np.ndarray):
+        pool[block] = data
+    else:
+        pool.write(block * len(data), data)
+
+
+def spoil(pool, blocks=None):
+    """Fill these blocks, or all, with NaN."""
+    for block in range(pool.shape[0]) if blocks is None else blocks:
+        write_block(pool, block, np.full(pool.shape[1], 0xFF, np.uint8))
+
+
 class Rig:
     """A runner whose pools start as NaN, and hand out their blocks in a shuffled order."""
 
@@ -24,11 +45,22 @@ class Rig:
         counts = [8 + (g.kind is not Kind.STATE) * layout.blocks_for(tokens) for g in layout.groups]
         self.pools = self.runner.allocate(counts)
         for pool in self.pools:
-            pool.fill(0xFF)
+            spoil(pool)
         self._free = [random.Random(seed).sample(range(count), count) for count in counts]
 
     def sequence(self, tokens):
         return Sequence(self, tokens)
+
+    def adopt(self, theirs):
+        """Copy another rig's sequence, byte for byte, as a hand-off does."""
+        ours = self.sequence(theirs.tokens)
+        ours.done, ours.scores = theirs.done, list(theirs.scores)
+        for group, blocks in enumerate(theirs.blocks):
+            for block in blocks:
+                ours.blocks[group].append(self.take(group))
+                data = read_block(theirs.rig.pools[group], block)
+                write_block(self.pools[group], ours.blocks[group][-1], data)
+        return ours
 
     def take(self, group):
         return self._free[group].pop()
@@ -64,22 +96,22 @@ class Sequence:
         while len(blocks) < (1 if group.kind is Kind.STATE else layout.blocks_for(self.done)):
             blocks.append(self.rig.take(index))
         first = layout.needed(group, start).start
-        self.rig.pools[index][blocks[:first]] = 0xFF
+        spoil(self.rig.pools[index], blocks[:first])
         return Table(first, tuple(blocks[first:]))
 
 
-def reference(folder, tokens):
-    """Row i holds the log probabilities after tokens[: i + 1], from one uncached float32 pass."""
+def reference(folder, tokens, dtype="float32"):
+    """Row i holds the log probabilities after tokens[: i + 1], from one uncached pass."""
     import torch
     from transformers import AutoModelForCausalLM
 
     # Its default for experts refuses odd widths.
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
+        folder, dtype=getattr(torch, dtype), experts_implementation="eager"
     )
     with torch.no_grad():
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
-    return logits.log_softmax(-1).numpy()
+    return logits.float().log_softmax(-1).numpy()
 
 
 def error(scores, folder, tokens):

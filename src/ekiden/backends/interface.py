@@ -144,10 +144,27 @@ class Backend(Protocol):
         """Gated delta rule: S = exp(dt a) S, then S += k sigmoid(beta) (v - k S), then y = q S."""
 
 
+class DevicePool(Protocol):
+    """A group's blocks in a GPU's memory. Positions count bytes. Any thread may call it."""
+
+    shape: tuple[int, int]  # blocks, and bytes in a block
+    address: int
+    gpu: int | None  # None under the interpreter, where the address is the host's
+
+    def buffer(self, size: int) -> Array:
+        """Pinned bytes of host memory, which copy fastest."""
+
+    def read(self, start: int, target: Array) -> None: ...
+
+    def write(self, start: int, source: Array) -> None:
+        """Returns once the bytes have landed."""
+
+
 class Device(Backend, Protocol):
     """A back end as the runner sees it. The methods stand in the order of their first use."""
 
     max_rows: int  # tokens in one pass
+    step_rows: int  # tokens in one step, unless the user says otherwise
     max_outputs: int  # rows of vocabulary scores from one pass
 
     def layout(self) -> Layout: ...
@@ -155,7 +172,7 @@ class Device(Backend, Protocol):
     def load(self, identity: str, digest: Callable[[], str]) -> str:
         """Load the matrices. Return `digest()`, which may be remembered under `identity`."""
 
-    def allocate(self, blocks: Sequence[int]) -> list[Array]: ...
+    def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]: ...
 
     def prepare(self, model: Callable[[], Tensor]) -> None: ...
 
@@ -164,6 +181,13 @@ class Device(Backend, Protocol):
     def forward(self, slices: Sequence[Slice], outputs: Sequence[int]) -> Any:
         """Return vocabulary scores for these rows of the pass, valid until the next one."""
 
-    def score(self, scores: Any, target: int, top: int) -> Logprob: ...
+    def score(self, scores: Any, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
+        """One for each (row, target, how many alternatives)."""
 
-    def draw(self, scores: Any, draw: Draw) -> tuple[int, Logprob | None]: ...
+    def draw(
+        self, scores: Any, wanted: Sequence[tuple[int, Draw]]
+    ) -> list[tuple[int, Logprob | None]]:
+        """One for each (row, draw)."""
+
+    def finish(self) -> None:
+        """Wait until every write to the pools is done, so that connectors may read them."""

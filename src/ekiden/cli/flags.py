@@ -37,6 +37,7 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
         "worker_timeout_seconds": (float, "S", "a worker that is silent for this long is failed"),
     },
     "each engine": {
+        "device": (("auto", "cpu", "cuda"), None, "auto is cuda, given its extra and a GPU"),
         "dtype": (("auto", "float32"), None, "auto keeps the checkpoint's precision"),
         "max_model_len": (int, "N", "most tokens in prompt and answer (default: the model's)"),
         "max_num_seqs": (int, "N", "most sequences that run at once"),

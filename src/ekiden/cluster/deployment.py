@@ -7,6 +7,7 @@ from dataclasses import replace
 from ekiden import extras
 from ekiden.cluster import local
 from ekiden.cluster.on_ray import engines
+from ekiden.cluster.resources import choose_device
 from ekiden.cluster.speech import leave_cores, plan_stage, run_speech
 from ekiden.connectors import catalog
 from ekiden.models.hub import fetch
@@ -23,6 +24,7 @@ def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
     if options.ray_address is not None:
         extras.require("ray", "ray")
         return _with_speech(engines.deploy(options), stage, options)
+    options = choose_device(options)  # before a download that could be for nothing
     folder = fetch(options.model)
     workers = local.deploy(leave_cores(options, stage), folder, Tokenizer(folder))
     return _with_speech(workers, stage, options)

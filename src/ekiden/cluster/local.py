@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from ekiden.cluster.child import Child
-from ekiden.cluster.resources import resolve
+from ekiden.cluster.resources import resolve, spread
 from ekiden.cluster.supervisor import roster, supervise
 from ekiden.engine.launch import Launch
 from ekiden.options import Options
@@ -19,9 +19,11 @@ from ekiden.wire.keys import cluster_key
 async def deploy(options: Options, folder: Path, tokenizer: Tokenizer) -> AsyncIterator[Frontend]:
     """Start the engines, yield once all are healthy, and leave none behind."""
     key = cluster_key()
-    members = roster(resolve(options, folder, max(options.prefill + options.decode, 1)))
+    engines = max(options.prefill + options.decode, 1)
+    shared = resolve(options, folder, engines)
     children = {
-        member: Child(Launch(member.name, str(folder), member.options, key)) for member in members
+        member: Child(Launch(member.name, str(folder), member.options, key, *gpu))
+        for member, gpu in zip(roster(shared), spread(shared, engines), strict=True)
     }
     try:
         async with supervise(children, options, key) as fleet:

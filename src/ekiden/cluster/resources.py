@@ -1,5 +1,6 @@
 """How much of this host each engine gets."""
 
+import logging
 import math
 import os
 from pathlib import Path
@@ -7,21 +8,56 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
+from ekiden.backends.cuda import gpus
+from ekiden.errors import EkidenError
 from ekiden.options import Options
 
 CACHE_SHARE = 0.25  # of the memory that the weights leave free, for all engines together
 MIN_CACHE_BYTES = 64 * 2**20
 
+log = logging.getLogger(__name__)
+
 
 def resolve(options: Options, folder: Path, engines: int) -> Options:
-    """Fill in the threads and cache size of each engine, where the user left them open."""
+    """Fill in the device, threads and cache size of each engine, where the user left them open."""
+    options = choose_device(options)
+    options = replace(options, threads=options.threads or max(usable_cores() // engines, 1))
+    if options.device == "cuda":  # the engine sizes its cache, once it has measured a step
+        return options
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
     cache = max(int((free_memory() - weights) * CACHE_SHARE / engines), MIN_CACHE_BYTES)
-    return replace(
-        options,
-        threads=options.threads or max(usable_cores() // engines, 1),
-        kv_cache_memory_bytes=options.kv_cache_memory_bytes or cache,
-    )
+    return replace(options, kv_cache_memory_bytes=options.kv_cache_memory_bytes or cache)
+
+
+def choose_device(options: Options) -> Options:
+    """Settle `auto`, or raise if `cuda` was asked for and cannot run on this host."""
+    if options.device == "cuda":
+        gpus.require()
+    if options.device != "auto":
+        return options
+    if gpus.interpreted() or not gpus.usable():
+        return replace(options, device="cpu")
+    try:
+        on_gpu = replace(options, device="cuda")
+        gpus.require()
+    except EkidenError as error:
+        log.warning("Running on the CPU, although there is a GPU. %s", error)
+        return replace(options, device="cpu")
+    log.warning("Running on the GPU. %s", gpus.UNVERIFIED)
+    return on_gpu
+
+
+def spread(options: Options, engines: int) -> list[tuple[str | None, int | None]]:
+    """Give each engine a GPU in turn, and an equal share of what is free on it."""
+    if options.device != "cuda" or not (found := gpus.require()):
+        return [(None, None)] * engines
+    chosen = [found[index % len(found)] for index in range(engines)]
+    # Measured once, before any engine starts, so that neither a race nor a restart moves a share.
+    shares = {
+        gpu: int(gpus.free_bytes(gpu) * gpus.MEMORY_SHARE / chosen.count(gpu))
+        for gpu in found[:engines]
+    }
+    return [(gpu.name, shares[gpu]) for gpu in chosen]
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -7,16 +7,19 @@ answers with the blocks' bytes. Shutting the socket is a real cancel: no byte la
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
+from ekiden.backends.interface import DevicePool
 from ekiden.connectors.base import Setup
+from ekiden.connectors.regions import Bytes, DeviceRegion, Region, region
 from ekiden.protocol.events import Settled, Transfer
 from ekiden.wire import addresses, handshake
 
 MAX_READERS = 1024
 MAX_IDLE_CONNECTIONS = 16
 MAX_BUFFERS_PER_CALL = 512  # under every system's IOV_MAX
+STAGING_BYTES = 4 * 2**20  # of pinned memory, for each transfer to or from a GPU
 SILENCE_SECONDS = 120  # after which the holder hangs up on a reader
 
 _COUNT = struct.Struct("<I")
@@ -26,7 +29,7 @@ _PAIR = struct.Struct("<II")
 class TcpConnector:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._pools = [(pool.data.cast("B"), len(pool), pool.strides[0]) for pool in setup.pools]
+        self._pools = setup.pools
         self._lock = threading.Lock()
         self._reading: dict[int, socket.socket | None] = {}  # a cancel removes the entry
         self._idle: list[tuple[bytes, socket.socket]] = []
@@ -84,7 +87,8 @@ class TcpConnector:
                 self._shake_hands(sock, dialled=True)
             pairs = [_PAIR.pack(span.group, b) for span in transfer.spans for b in span.remote]
             sock.sendall(_COUNT.pack(len(pairs)) + b"".join(pairs))
-            _fill(sock, self._views((span.group, b) for span in transfer.spans for b in span.local))
+            targets = self._regions((span.group, b) for span in transfer.spans for b in span.local)
+            _receive_into(sock, targets)
             ok = True
         with self._lock:
             wanted = transfer.op in self._reading
@@ -140,10 +144,10 @@ class TcpConnector:
                 sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
             while True:
                 (count,) = _COUNT.unpack(_receive(sock, _COUNT.size))
-                if count > sum(blocks for _, blocks, _ in self._pools):
+                if count > sum(pool.shape[0] for pool in self._pools):
                     break
                 pairs = _PAIR.iter_unpack(_receive(sock, count * _PAIR.size))
-                _move(self._views(pairs), sock.sendmsg)
+                _send(sock, self._regions(pairs))
         with self._lock:
             self._served.discard(sock)
         sock.close()
@@ -160,21 +164,49 @@ class TcpConnector:
         # Blocking calls move a whole transfer without taking the GIL back for each packet.
         sock.settimeout(None)
 
-    def _views(self, blocks: Iterable[tuple[int, ...]]) -> list[memoryview]:
+    def _regions(self, blocks: Iterable[tuple[int, ...]]) -> list[Region]:
         """The blocks' bytes, with neighbours joined into one run."""
         runs: list[list[int]] = []
         for group, block in blocks:
-            if group >= len(self._pools) or not 0 <= block < self._pools[group][1]:
+            if group >= len(self._pools) or not 0 <= block < self._pools[group].shape[0]:
                 raise ValueError(f"there is no block {block} in group {group}")
             if runs and runs[-1][0] == group and runs[-1][2] == block:
                 runs[-1][2] += 1
             else:
                 runs.append([group, block, block + 1])
-        views = []
+        regions = []
         for group, start, stop in runs:
-            memory, _, size = self._pools[group]
-            views.append(memory[start * size : stop * size])
-        return views
+            size = self._pools[group].shape[1]
+            regions.append(region(self._pools[group], start * size, (stop - start) * size))
+        return regions
+
+
+def _send(sock: socket.socket, regions: list[Region]) -> None:
+    _move(_in_host_memory(regions), sock.sendmsg)
+    for pool, start, pinned in _staged(regions):
+        pool.read(start, pinned)
+        sock.sendall(pinned.data)
+
+
+def _receive_into(sock: socket.socket, regions: list[Region]) -> None:
+    _fill(sock, _in_host_memory(regions))
+    for pool, start, pinned in _staged(regions):
+        _fill(sock, [pinned.data])
+        pool.write(start, pinned)
+
+
+def _in_host_memory(regions: list[Region]) -> list[memoryview]:
+    """All of them or none, since an engine's pools lie together."""
+    return [run.data for run in regions if not isinstance(run, DeviceRegion)]
+
+
+def _staged(regions: list[Region]) -> Iterator[tuple[DevicePool, int, Bytes]]:
+    """Cut those on a GPU into pieces, each with pinned memory of its size."""
+    for run in regions:
+        if isinstance(run, DeviceRegion):
+            pinned = run.pool.buffer(min(run.size, STAGING_BYTES))
+            for done in range(0, run.size, len(pinned)):
+                yield run.pool, run.start + done, pinned[: run.size - done]
 
 
 def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:

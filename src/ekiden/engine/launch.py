@@ -10,8 +10,10 @@ class Launch(Struct, frozen=True):
 
     name: str
     folder: str
-    options: Options  # with threads and memory resolved
+    options: Options  # with the device, threads and host memory resolved
     cluster_key: bytes
+    gpu: str | None = None  # otherwise the first that is visible
+    gpu_bytes: int | None = None  # this engine's share of it, for weights and cache together
 
 
 class Launched(Struct, frozen=True, forbid_unknown_fields=True):

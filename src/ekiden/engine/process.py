@@ -26,19 +26,20 @@ from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.wire import addresses
 
-DEFAULT_BATCHED_TOKENS = 288  # larger chunks are no faster on a CPU, and stall streams longer
 SPECULATION_ROWS = 12  # beyond about this many, a row costs as much as a right guess saves
 
 
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
+    if launch.gpu is not None:  # so that it is device 0 in every thread, and no other is touched
+        os.environ["CUDA_VISIBLE_DEVICES"] = launch.gpu
     runner = Runner(Path(launch.folder), launch.options)
     uvloop.run(_serve(launch, runner, answer))
 
 
 async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], None]) -> None:
     options, loop = launch.options, asyncio.get_running_loop()
-    assert options.kv_cache_memory_bytes is not None
-    pool_blocks = size_pools(runner.layout, options.kv_cache_memory_bytes, runner.max_model_len)
+    budget = options.kv_cache_memory_bytes or runner.spare_bytes(launch.gpu_bytes)
+    pool_blocks = size_pools(runner.layout, budget, runner.max_model_len)
     pools = runner.allocate(pool_blocks)
     runner.warm_up()
     listener = addresses.listen(options.host, options.engine_port or 0)
@@ -69,7 +70,7 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         vocab_size=runner.vocab_size,
         max_model_len=runner.max_model_len,
         max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS,
+        max_num_batched_tokens=options.max_num_batched_tokens or runner.step_rows,
         max_waiting=4 * options.max_queued_requests,  # several routers may share one worker
         prefix_caching=options.enable_prefix_caching,
         speculation_rows=SPECULATION_ROWS if options.enable_speculation else 0,

@@ -1,13 +1,16 @@
 """Turns a `Step` into forward passes of one model. It keeps nothing about any request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
-from ekiden.backends.cpu.device import Cpu
-from ekiden.backends.interface import Array, Device
+from ekiden.backends.cuda import gpus
+from ekiden.backends.interface import Array, Device, DevicePool
 from ekiden.errors import EkidenError
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.families import build_model
@@ -17,6 +20,9 @@ from ekiden.protocol.steps import Draw, Slice, SliceResult, Step, Table
 from ekiden.protocol.tickets import Fingerprint
 
 _DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
+
+Q = TypeVar("Q")
+R = TypeVar("R")
 
 
 @dataclass
@@ -33,7 +39,8 @@ class Runner:
     def __init__(self, folder: Path, options: Options) -> None:
         checkpoint = Checkpoint(folder)
         dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
-        self._device: Device = Cpu(options.block_size, dtype, options.threads or 1)
+        self._device = _open_device(options, dtype)
+        self.step_rows = self._device.step_rows
         self._model = build_model(checkpoint, self._device)
         self.vocab_size = self._model.vocab_size
         self.max_model_len = _model_len(self._model.max_positions, options.max_model_len)
@@ -42,7 +49,14 @@ class Runner:
         weights = checkpoint.config.digest(content)
         self.fingerprint = Fingerprint(weights, dtype, options.block_size, self.layout.digest())
 
-    def allocate(self, blocks: Sequence[int]) -> list[Array]:
+    def spare_bytes(self, allowance: int | None) -> int:
+        """How large a cache fits on the GPU. A host's memory is divided before engines start."""
+        from ekiden.backends.cuda.device import Cuda
+
+        assert isinstance(self._device, Cuda)
+        return self._device.spare_bytes(self._model, allowance)
+
+    def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]:
         """Return one pool for each group, as [blocks, block_bytes] bytes."""
         self._pools = self._device.allocate(blocks)
         self._device.prepare(self._model)
@@ -50,10 +64,10 @@ class Runner:
 
     def warm_up(self) -> None:
         """Run one token, so that the first request finds everything loaded."""
-        saved = [pool[0].copy() for pool in self._pools]
+        saved = [(pool, pool[0].copy()) for pool in self._pools if isinstance(pool, np.ndarray)]
         draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        self.run(Step((Slice((0,), 0, (Table(0, (0,)),) * len(saved), draw),)))
-        for pool, block in zip(self._pools, saved, strict=True):
+        self.run(Step((Slice((0,), 0, (Table(0, (0,)),) * len(self._pools), draw),)))
+        for pool, block in saved:
             pool[0] = block
 
     def run(self, step: Step) -> tuple[SliceResult, ...]:
@@ -66,16 +80,18 @@ class Runner:
         for copy in step.before:
             device.copy(copy)
         for part in self._passes(step.slices):
-            rows = device.forward(part.slices, part.outputs)
-            for (index, row), scores in zip(part.origins, rows, strict=True):
-                piece = step.slices[index]
-                if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
-                    target = score.targets[row - score.first_row]
-                    scored[index].append(device.score(scores, target, score.top))
-                if draw := _draw_at(piece, row, drawn[index]):
-                    drawn[index].append(device.draw(scores, draw))
+            scores = device.forward(part.slices, part.outputs)
+            rows = [(at, step.slices[i], row, i) for at, (i, row) in enumerate(part.origins)]
+            asked = [(i, (at, *s)) for at, piece, row, i in rows if (s := _score_at(piece, row))]
+            _deal(scored, asked, partial(device.score, scores))
+            # In rounds: each draw after a draft depends on the one before.
+            while due := [
+                (i, (at, d)) for at, p, row, i in rows if (d := _draw_at(p, row, drawn[i]))
+            ]:
+                _deal(drawn, due, partial(device.draw, scores))
         for copy in step.after:
             device.copy(copy)
+        device.finish()
         return tuple(map(_result, drawn, scored))
 
     def _passes(self, slices: Sequence[Slice]) -> Iterator[_Pass]:
@@ -105,10 +121,37 @@ class Runner:
             yield part
 
 
+def _open_device(options: Options, dtype: str) -> Device:
+    # Each is slow to import, and needs nothing of the other's.
+    if options.device == "cuda":
+        gpus.require()
+        from ekiden.backends.cuda.device import Cuda
+
+        return Cuda(options.block_size, dtype, options.threads or 1)
+    from ekiden.backends.cpu.device import Cpu
+
+    return Cpu(options.block_size, dtype, options.threads or 1)
+
+
+def _deal(
+    results: list[list[R]], asked: Sequence[tuple[int, Q]], answer: Callable[[list[Q]], list[R]]
+) -> None:
+    """Ask the device everything at once, and give each answer to the slice that asked."""
+    for (index, _), result in zip(asked, answer([question for _, question in asked]), strict=True):
+        results[index].append(result)
+
+
 def _wanted_rows(piece: Slice) -> list[int]:
     score, last = piece.score, len(piece.tokens) - 1
     rows = list(range(score.first_row, score.first_row + len(score.targets))) if score else []
     return sorted({*rows, *range(last - piece.draw.drafts, last + 1)}) if piece.draw else rows
+
+
+def _score_at(piece: Slice, row: int) -> tuple[int, int] | None:
+    """The target and the number of alternatives, if this row is scored."""
+    if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
+        return score.targets[row - score.first_row], score.top
+    return None
 
 
 def _draw_at(piece: Slice, row: int, drawn: Sequence[tuple[int, Logprob | None]]) -> Draw | None:

@@ -5,74 +5,43 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ekiden.backends import blocks
 from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.shapes import TASK_ROWS
 from ekiden.backends.cpu.tape import Rows
 from ekiden.backends.interface import ITEM_BYTES, Array
-from ekiden.cache.layout import Group, Kind
 from ekiden.protocol.steps import Slice
 
 MAX_ROWS = 576  # six bands
 MAX_OUTPUTS = 64
 
 
-@dataclass
-class Pool:
-    """A group's memory. Its blocks grow as layers claim their shares, until it is allocated."""
-
-    kind: Kind
-    window: int
-    format: str
-    block_values: int = 0
+@dataclass(eq=False)
+class Pool(blocks.Pool):
     blocks: Array = field(default_factory=lambda: np.zeros((0, 0), np.uint8))
     tables: Array = field(default_factory=lambda: memory.integers(MAX_ROWS))  # one for each slice
     _entries: Array | None = None  # what the tables point into
 
-    @property
-    def group(self) -> Group:
-        return Group(self.kind, self.block_values * ITEM_BYTES[self.format], self.window)
-
     def allocate(self, count: int) -> Array:
         size = self.group.block_bytes
-        self.blocks = memory.reserve(count * size).reshape(count, size)
+        self.count, self.blocks = count, memory.reserve(count * size).reshape(count, size)
         return self.blocks
 
-    def point_at(self, slices: Sequence[Slice], index: int, block_size: int) -> None:
-        """Kernels check no bounds, so a table that would send them astray stops here."""
-        entries: list[int] = []
-        origins = []
-        for piece in slices:
-            table = piece.tables[index]
-            oldest = newest = 0
-            if self.kind is not Kind.STATE:
-                oldest = max(piece.start - self.window + 1, 0) // block_size if self.window else 0
-                newest = (piece.start + len(piece.tokens) - 1) // block_size
-            first = 0 if self.kind is Kind.STATE else table.first
-            if oldest < first or newest >= first + len(table.blocks):
-                raise ValueError(f"a table of group {index} does not cover its slice")
-            origins.append(len(entries) - oldest)
-            entries += table.blocks[oldest - first : newest - first + 1]
-        if min(entries) < 0 or max(entries) >= len(self.blocks):
-            raise ValueError(f"a table of group {index} names a block outside the pool")
+    def point_at(self, slices: Sequence[Slice], index: int) -> None:
+        origins, entries = self.join_tables(slices, index)
         self._entries = np.array(entries, np.int64)
         address = self._entries.ctypes.data
         self.tables[: len(slices)] = [address + 8 * origin for origin in origins]
 
 
-@dataclass(frozen=True)
-class Share:
-    """One layer's part of every block of a pool."""
+Share = blocks.Share[Pool]
 
-    pool: Pool
-    offset: int  # in values
-    heads: int
-    dim: int
-    size: int = 0  # a scan's state size, or a convolution's taps
 
-    def arguments(self) -> tuple[Array, int, int]:
-        """The kernels' (tables, cells, block_values)."""
-        cells = self.pool.blocks.ctypes.data + self.offset * ITEM_BYTES[self.pool.format]
-        return self.pool.tables, cells, self.pool.block_values
+def locate(share: Share) -> tuple[Array, int, int]:
+    """The kernels' (tables, cells, block_values)."""
+    pool = share.pool
+    cells = pool.blocks.ctypes.data + share.offset * ITEM_BYTES[pool.format]
+    return pool.tables, cells, pool.block_values
 
 
 class Batch:

@@ -57,7 +57,8 @@ def _read(path: Path) -> bytes | None:
 def _version() -> str:
     """A digest of all that shapes the machine code."""
     here = Path(__file__)
-    sources = [here, here.with_name("shapes.py"), *sorted(here.parent.glob("kernels/*.py"))]
+    sources = [here, here.with_name("shapes.py"), here.parents[1] / "blocks.py"]
+    sources += sorted(here.parent.glob("kernels/*.py"))
     tools = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     facts = ([path.read_bytes() for path in sources], tools, _host())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,29 +1,24 @@
 """The `Backend` operations, each of which records kernel calls on the tape."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
+from ekiden.backends.blocks import CONVOLUTION_CHANNELS, Caches
 from ekiden.backends.cpu import memory, shapes
-from ekiden.backends.cpu.batch import Batch, Pool, Share
+from ekiden.backends.cpu.batch import Batch, Pool, Share, locate
 from ekiden.backends.cpu.packing import Packed, interleave
-from ekiden.backends.cpu.shapes import CONVOLUTION_CHANNELS, LANES, STRIP, TASK_ROWS, round_up
+from ekiden.backends.cpu.shapes import LANES, STRIP, TASK_ROWS
 from ekiden.backends.cpu.tape import Argument, Buffer, Rows, Tape
 from ekiden.backends.interface import Activation, Array, Weight
-from ekiden.cache.layout import Kind
-
-_NO_WINDOW = 2**30
 
 
-class Operations:
-    def __init__(self, block_size: int, cache_format: str) -> None:
-        self._block_size = block_size
-        self._cache_format = cache_format
+class Operations(Caches[Pool]):
+    def __init__(self, block_size: int, dtype: str) -> None:
+        super().__init__(Pool, block_size, dtype)
         self._matrices: list[Packed] = []
-        self._pools: dict[tuple[Kind, int], Pool] = {}
         self._batch = Batch()
         self._tape = Tape()
         self._angles: dict[bytes, Buffer] = {}
@@ -48,31 +43,11 @@ class Operations:
     def constant(self, values: Array) -> Array:
         return memory.floats(values)
 
-    def attention_cache(self, heads: int, head_dim: int, window: int | None) -> Share:
-        kind = Kind.WINDOW if window else Kind.FULL
-        values = heads * self._block_size * 2 * head_dim
-        return Share(*self._claim(kind, window or 0, values), heads, head_dim)
-
-    def convolution_cache(self, channels: int, taps: int) -> Share:
-        values = (taps - 1) * round_up(channels, CONVOLUTION_CHANNELS)
-        return Share(*self._claim(Kind.STATE, 0, values), 1, channels, taps)
-
-    def scan_cache(self, heads: int, head_dim: int, state_size: int) -> Share:
-        values = heads * round_up(head_dim, LANES) * state_size
-        return Share(*self._claim(Kind.STATE, 0, values), heads, head_dim, state_size)
-
     def _declare(self, experts: list[Sequence[Weight]], ending: int, bias: Array | None) -> Packed:
         self._matrices.append(
             Packed(experts, ending, None if bias is None else memory.floats(bias))
         )
         return self._matrices[-1]
-
-    def _claim(self, kind: Kind, window: int, values: int) -> tuple[Pool, int]:
-        # Rounding errors in a recurrent state pile up, so it is always float32.
-        format = "float32" if kind is Kind.STATE else self._cache_format
-        pool = self._pools.setdefault((kind, window), Pool(kind, window, format))
-        pool.block_values += values
-        return pool, pool.block_values - values
 
     # In the forward pass.
 
@@ -153,19 +128,18 @@ class Operations:
 
     def attend(self, q: Buffer, k: Buffer, v: Buffer, cache: Share, scale: float) -> Buffer:
         tape, batch, pool = self._tape, self._batch, cache.pool
-        geometry = (self._block_size, math.gcd(self._block_size, LANES), cache.dim, cache.heads)
-        where = (batch.positions, batch.owners, *cache.arguments(), *geometry)
+        geometry = (self._block_size, pool.page_size, cache.dim, cache.heads)
+        where = (batch.positions, batch.owners, *locate(cache), *geometry)
         counts = batch.rows.counts
         tape.record(
             "attention.write", counts, counts, k, v, *where, grain=TASK_ROWS, format=pool.format
         )
         out, group = tape.buffer(q.rows, q.width), q.width // k.width
-        window = min(pool.window or _NO_WINDOW, _NO_WINDOW)
         vectors = TASK_ROWS * group + shapes.SPAN + shapes.TILE_ROWS  # queries, keys and scores
         tape.record(
             "attention.attend",
             batch.run_count,
-            *(out, q, batch.runs, *where, group, window, float(scale)),
+            *(out, q, batch.runs, *where, group, pool.reach, float(scale)),
             times=cache.heads,
             claim=1,  # their lengths differ widely
             format=pool.format,
@@ -204,7 +178,7 @@ class Operations:
     ) -> Buffer:
         batch = self._batch
         out = self._tape.buffer(batch.rows, cache.heads * cache.dim)
-        arguments = (out, *inputs, batch.slices, *cache.arguments(), *sizes)
+        arguments = (out, *inputs, batch.slices, *locate(cache), *sizes)
         self._tape.record(f"recurrent.{name}", batch.slice_count, *arguments, times=shares)
         return out
 

@@ -1,15 +1,13 @@
 """From one row of vocabulary scores to a token and its log probability."""
 
-import hashlib
-
 import numpy as np
 
+from ekiden.backends import draws
+from ekiden.backends.draws import EXTREME
 from ekiden.backends.interface import Array
 from ekiden.protocol.requests import Logprob, Sampling
 from ekiden.protocol.steps import Draw
 
-# Scores are held within this, so that differences stay finite and only a ban is minus infinity.
-_EXTREME = 1e37
 _NEGLIGIBLE = -80.0  # a token this far below the best, after temperature, is never drawn
 _BUCKET = 256
 
@@ -30,27 +28,21 @@ def draw(scores: Array, draw: Draw) -> tuple[int, Logprob | None]:
     sampling = draw.sampling
     scores = _finite(scores)
     adjusted = _adjust(scores, draw)
-    if sampling.temperature == 0 or sampling.top_k == 1:
+    if draws.is_greedy(sampling):
         token = int(adjusted.argmax())
     else:
-        position = len(draw.prompt) + len(draw.output)
-        token = _sample(adjusted, sampling, _uniform(sampling.seed, draw.choice, position))
+        token = _sample(adjusted, sampling, draws.uniform(draw))
     return token, None if sampling.logprobs is None else score(scores, token, sampling.logprobs)
 
 
 def _finite(scores: Array) -> Array:
-    if scores.min() >= -_EXTREME and scores.max() <= _EXTREME:  # false if any is NaN
+    if scores.min() >= -EXTREME and scores.max() <= EXTREME:  # false if any is NaN
         return scores
     return _bounded(scores)
 
 
 def _bounded(values: Array) -> Array:
-    return np.asarray(np.clip(np.nan_to_num(values, nan=-_EXTREME), -_EXTREME, _EXTREME))
-
-
-def _uniform(seed: int, choice: int, position: int) -> float:
-    digest = hashlib.blake2b(f"{seed},{choice},{position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    return np.asarray(np.clip(np.nan_to_num(values, nan=-EXTREME), -EXTREME, EXTREME))
 
 
 @np.errstate(all="ignore")
@@ -97,7 +89,7 @@ def _sample(scores: Array, sampling: Sampling, uniform: float) -> int:
     if 0 < sampling.top_k < len(scores):  # it commutes with the first two, and saves their work
         tokens = np.sort(_best(scores, sampling.top_k))
         scores = scores[tokens]
-    sharpness = np.float32(min(max(1 / sampling.temperature, 1e-30), _EXTREME))
+    sharpness = np.float32(draws.sharpness(sampling))
     exponents = (scores - scores.max()) * sharpness
     weights = np.exp(np.maximum(exponents, _NEGLIGIBLE))
     weights *= exponents > _NEGLIGIBLE

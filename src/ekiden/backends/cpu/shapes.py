@@ -1,12 +1,13 @@
 """Sizes and codes on which the kernels and the code that calls them must agree."""
 
-LANES = 16  # floats in a vector, on every processor: LLVM splits it to fit the registers
+from ekiden.backends import blocks
+
+LANES = blocks.PANEL  # floats in a vector, on every processor: LLVM splits it to fit the registers
 STRIP = 2 * LANES  # output columns in one task of a matrix product: two panels of weights
 TILE_ROWS = 6  # rows that share each load of weights or keys
 BAND_ROWS = 96  # rows in one task of a matrix product
 TASK_ROWS = 16  # rows in one task of any other operation
 SPAN = 256  # positions whose attention scores are held at once
-CONVOLUTION_CHANNELS = 256  # in one task
 
 # What follows a matrix product.
 PLAIN, GATED_SILU, GATED_GELU = range(3)

@@ -4,6 +4,7 @@
 [head][16 channels][state size][16]: one task's share stays in the first-level cache throughout.
 """
 
+from ekiden.backends.blocks import CONVOLUTION_CHANNELS
 from ekiden.backends.cpu.kernels.functions import exp, sigmoid
 from ekiden.backends.cpu.kernels.vectors import (
     Floats,
@@ -17,7 +18,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     store,
     store_some,
 )
-from ekiden.backends.cpu.shapes import CONVOLUTION_CHANNELS, LANES
+from ekiden.backends.cpu.shapes import LANES
 
 
 @inline

@@ -1,0 +1,200 @@
+"""Paged attention, over blocks that are laid out as `backends.blocks` describes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ekiden.backends.cuda.batch import RUN_ROWS, Batch
+from ekiden.backends.cuda.pools import Share, locate
+
+_MAX_SPLITS = 32
+_LEAST_TILE = 16  # that tl.dot takes
+_WRITE_ROWS = 16
+_FLOAT16_MAX = tl.constexpr(65504.0)
+_LOWEST = tl.constexpr(-1e30)  # finite, so that a tile which a row cannot see leaves it unchanged
+
+
+def write(k: Tensor, v: Tensor, batch: Batch, share: Share) -> None:
+    _write[triton.cdiv(len(k), _WRITE_ROWS), share.heads](
+        *(k, k.stride(0), v, v.stride(0), len(k), batch.positions, batch.owners),
+        *(*locate(share, batch), share.pool.block_size, share.pool.page_size),
+        *(share.dim, triton.next_power_of_2(share.dim), _WRITE_ROWS),
+    )
+
+
+@triton.jit
+def _narrow(value: tl.tensor, cells: tl.tensor) -> tl.tensor:
+    """To the cache's type, with no overflow to infinity."""
+    value = value.to(tl.float32)
+    if cells.dtype.element_ty == tl.float16:
+        value = tl.minimum(tl.maximum(value, -_FLOAT16_MAX), _FLOAT16_MAX)
+    return value.to(cells.dtype.element_ty)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _write(
+    k: tl.tensor,
+    k_stride: tl.tensor,
+    v: tl.tensor,
+    v_stride: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    owners: tl.tensor,
+    cells: tl.tensor,
+    block_values: tl.tensor,
+    origins: tl.tensor,
+    entries: tl.tensor,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    head, i = tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
+    owner = tl.load(owners + row, row < rows, -1)
+    real = owner >= 0
+    position = tl.load(positions + row, real, 0)
+    block = tl.load(entries + tl.load(origins + owner, real, 0) + position // BLOCK, real, 0)
+    page = cells + block.to(tl.int64) * block_values
+    page += (head * BLOCK + position % BLOCK // PAGE * PAGE) * (2 * DIM)
+    cell, inside = position % PAGE, real & (i < DIM)
+    key = tl.load(k + row * k_stride + head * DIM + i, inside, 0.0)
+    value = tl.load(v + row * v_stride + head * DIM + i, inside, 0.0)
+    tl.store(page + i * PAGE + cell, _narrow(key, cells), inside)
+    tl.store(page + (PAGE + cell) * DIM + i, _narrow(value, cells), inside)
+
+
+def attend(
+    q: Tensor, batch: Batch, share: Share, scale: float, dtype: torch.dtype, programs: int
+) -> Tensor:
+    """Decode has few queries, so it also splits the positions, to reach about `programs`."""
+    heads, dim = share.heads, share.dim
+    group, columns = q.shape[1] // (heads * dim), max(triton.next_power_of_2(dim), _LEAST_TILE)
+    queries, keys = _tile(columns, share.pool.values.dtype)
+    run_rows, splits, runs = RUN_ROWS, 1, len(batch.runs)
+    out = parts = q.new_empty(q.shape, dtype=dtype)
+    peaks = None
+    if batch.decoding:
+        run_rows, splits = 1, min(triton.cdiv(programs, runs * heads), _MAX_SPLITS)
+        queries = min(queries, max(triton.next_power_of_2(group), _LEAST_TILE))
+        parts = q.new_empty((len(q) * heads * group, splits, dim), dtype=torch.float32)
+        peaks = q.new_empty((len(q) * heads * group, splits), dtype=torch.float32)
+    tiles = triton.cdiv(run_rows * group, queries)
+    _attend[runs * tiles, heads, splits](
+        *(parts, peaks, q, q.stride(0), batch.runs, float(scale), share.pool.reach),
+        *(*locate(share, batch), share.pool.block_size, share.pool.page_size),
+        *(heads, group, dim, columns, tiles, queries, keys),
+        num_warps=8 if queries * columns > 64 * 128 else 4,
+        num_stages=2,
+    )
+    if peaks is not None:
+        _merge[(len(peaks),)](out, parts, peaks, splits, dim, columns, _MAX_SPLITS)
+    return out
+
+
+def _tile(columns: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Queries and keys at once, within the 99 KiB of shared memory that the smallest cards have."""
+    if dtype == torch.float32 or columns > 256:
+        return _LEAST_TILE, _LEAST_TILE
+    return 64, 64 if columns <= 128 else 32
+
+
+@triton.jit
+def _attend(
+    out: tl.tensor,
+    peaks: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    runs: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    cells: tl.tensor,
+    block_values: tl.tensor,
+    origins: tl.tensor,
+    entries: tl.tensor,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILES: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One tile of a run's queries, taken row by row over the GROUP heads that share a key head."""
+    run, first = runs + tl.program_id(0) // TILES * 4, tl.program_id(0) % TILES * QUERIES
+    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    count, start = tl.load(run + 1), tl.load(run + 2)
+    if first >= count * GROUP:
+        return
+    query, i = first + tl.arange(0, QUERIES), tl.arange(0, COLUMNS)
+    row, own_head = (tl.load(run) + query // GROUP).to(tl.int64), head * GROUP + query % GROUP
+    real = query < count * GROUP
+    inside = real[:, None] & (i < DIM)[None, :]
+    source = q + (row * q_stride + own_head * DIM)[:, None] + i[None, :]
+    queries = _narrow(tl.load(source, inside, 0.0), cells)
+    position = (start + query // GROUP)[:, None]
+
+    # Only [oldest, end) has been written, and only its blocks are in the table.
+    oldest = tl.maximum(start + first // GROUP - window + 1, 0)
+    end = start + tl.minimum((first + QUERIES - 1) // GROUP + 1, count)
+    lowest, highest = oldest // KEYS, (end + KEYS - 1) // KEYS
+    each = (highest - lowest + splits - 1) // splits
+    lowest += split * each
+    table = entries + tl.load(origins + tl.load(run + 3))
+
+    peak = tl.full((QUERIES,), _LOWEST, tl.float32)
+    total = tl.full((QUERIES,), 0.0, tl.float32)
+    sums = tl.full((QUERIES, COLUMNS), 0.0, tl.float32)
+    for tile in range(lowest, tl.minimum(lowest + each, highest)):
+        n = tile * KEYS + tl.arange(0, KEYS)
+        # Keys load by whole pages, which keeps the loads wide. An unwritten one spoils only its
+        # own score, which is masked. Values may not: zero times NaN is NaN.
+        paged = (n // PAGE >= oldest // PAGE) & (n // PAGE * PAGE < end)
+        written = (n >= oldest) & (n < end)
+        page = tl.load(table + n // BLOCK, paged, 0).to(tl.int64) * block_values
+        page += (head * BLOCK + n // PAGE % (BLOCK // PAGE) * PAGE) * (2 * DIM)
+        at = cells + (page + n % PAGE)[None, :] + (i * PAGE)[:, None]
+        keys = tl.load(at, paged[None, :] & (i < DIM)[:, None], 0.0)
+        scores = tl.dot(queries, keys, input_precision="ieee") * scale
+        seen = written[None, :] & (n[None, :] <= position) & (n[None, :] > position - window)
+        scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        at = cells + (page + (PAGE + n % PAGE) * DIM)[:, None] + i[None, :]
+        values = tl.load(at, written[:, None] & (i < DIM)[None, :], 0.0)
+        sums = tl.dot(
+            weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee"
+        )
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1.0)  # it is less only where nothing was seen
+    part = (row * (HEADS * GROUP) + own_head) * splits + split
+    tl.store(out + part[:, None] * DIM + i[None, :], sums / total[:, None], inside)
+    if peaks is not None:
+        tl.store(peaks + part, peak + tl.log(total), real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    peaks: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Weigh one query's parts by their shares of the softmax."""
+    query, split, i = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    part = query * splits + split
+    peak = tl.load(peaks + part, split < splits, float("-inf"))
+    weights = tl.exp(peak - tl.max(peak, 0))
+    inside = (split < splits)[:, None] & (i < DIM)[None, :]
+    values = tl.load(parts + part[:, None] * DIM + i[None, :], inside, 0.0)
+    tl.store(
+        out + query * DIM + i, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), i < DIM
+    )

@@ -1,0 +1,116 @@
+"""Operations on one row at a time."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_TILE_VALUES = 2048  # in one program, unless a single vector is longer
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, group: int, dtype: torch.dtype) -> Tensor:
+    out, groups = x.new_empty(x.shape, dtype=dtype), x.shape[1] // group
+    vectors, columns = _tile(group)
+    _rms_norm[(triton.cdiv(len(x) * groups, vectors),)](
+        *(out, x, x.stride(0), gain, len(x), float(eps), groups, group, vectors, columns),
+        num_warps=4 if columns <= _TILE_VALUES else 8,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gain: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VECTORS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    i = tl.arange(0, COLUMNS)[None, :]
+    row, column = (vector // GROUPS).to(tl.int64), vector % GROUPS * GROUP + i
+    inside = (row < rows) & (i < GROUP)
+    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    factor = 1.0 / tl.sqrt(tl.sum(value * value, 1)[:, None] / GROUP + eps)
+    value = value * factor * tl.load(gain + column, inside, 0.0)
+    tl.store(out + row * (GROUPS * GROUP) + column, value, inside)
+
+
+def rotate(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+    """`turns` holds each row's cosines, then its sines."""
+    out, heads = x.new_empty(x.shape, dtype=torch.float32), x.shape[1] // head_dim
+    vectors, columns = _tile(head_dim)
+    _rotate[(triton.cdiv(len(x) * heads, vectors),)](
+        out, x, x.stride(0), turns, len(x), heads, head_dim, turns.shape[1] // 2, vectors, columns
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    turns: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    VECTORS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    i = tl.arange(0, COLUMNS)[None, :]
+    row, first = (vector // HEADS).to(tl.int64), vector % HEADS * DIM
+    inside, turned = (row < rows) & (i < DIM), (row < rows) & (i < 2 * PAIRS)
+    head, turn = x + row * x_stride + first, turns + row * (2 * PAIRS) + i % PAIRS
+    own = tl.load(head + i, inside, 0.0).to(tl.float32)
+    other = tl.load(head + (i + PAIRS) % (2 * PAIRS), turned, 0.0).to(tl.float32)
+    cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + PAIRS, turned, 0.0)
+    value = own * cos + tl.where(i < PAIRS, -other, other) * sin
+    tl.store(out + row * (HEADS * DIM) + first + i, value, inside)
+
+
+def gate(x: Tensor, by: Tensor, function: str, dtype: torch.dtype) -> Tensor:
+    """x * function(by), for silu, gelu_tanh or sigmoid."""
+    out, width = x.new_empty(x.shape, dtype=dtype), x.shape[1]
+    vectors, columns = _tile(min(width, _TILE_VALUES))
+    _gate[triton.cdiv(len(x), vectors), triton.cdiv(width, columns)](
+        out, x, x.stride(0), by, by.stride(0), len(x), width, function, vectors, columns
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    by: tl.tensor,
+    by_stride: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    z = tl.load(by + row * by_stride + column, inside, 0.0).to(tl.float32)
+    if FUNCTION != "sigmoid":
+        value *= z
+    if FUNCTION == "gelu_tanh":  # (1 + tanh u) / 2 is sigmoid(2 u)
+        z = 1.5957691216057308 * (z + 0.044715 * z * z * z)
+    tl.store(out + row * WIDTH + column, value / (1.0 + tl.exp(-z)), inside)
+
+
+def _tile(width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(width)
+    return max(_TILE_VALUES // columns, 1), columns

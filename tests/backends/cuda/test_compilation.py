@@ -1,0 +1,31 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from ekiden.backends.cuda import kernels
+
+ROOT = Path(__file__).parents[3]
+SHARED_BYTES = 99 * 1024  # for one block, on the smallest cards of capability 8
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper_at_real_sizes():
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.support.compile_kernels", "80", "90"],
+        cwd=ROOT,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    compiled = json.loads(result.stdout)
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    for capability in (80, 90):
+        assert {c["kernel"] for c in compiled if c["capability"] == capability} == launched
+    for entry in compiled:
+        assert entry["cubin_bytes"] > 0, entry
+        assert entry["shared_bytes"] <= SHARED_BYTES, entry
+        assert not entry["tf32"], entry

@@ -1,0 +1,101 @@
+"""Compile the CUDA kernels for the GPUs named as arguments, such as 80, and list the results.
+
+It runs the real operations at real models' sizes, with a driver that compiles each launch and
+stops there. The tensors have no data, so an operation that would wait for a value fails, and so
+does one that mixes in a host tensor: neither could be part of a graph.
+
+Triton settles on its interpreter when it is imported, so this needs a process of its own.
+"""
+
+import json
+import sys
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ekiden.backends.cuda.batch import Batch, Shape
+from ekiden.backends.cuda.operations import Matrix, Operations
+
+META = torch.device("meta")
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_device = lambda: capability
+        self.get_current_stream = lambda device: 0
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+
+
+def tensor(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def begin(ops, rows, decoding):
+    for index, pool in enumerate(ops._ordered_pools()):
+        pool.allocate(index, 2**16, META)
+    shape = Shape(rows, rows, rows, rows, len(ops._pools), decoding)
+    ops._begin(Batch(shape, tensor(2**20, dtype=torch.int32)))
+
+
+def attention(dtype, heads, group, dim, phases):
+    ops = Operations(16, dtype, META, programs=512)
+    cache = ops.attention_cache(heads, dim, None)
+    for rows, decoding in phases:
+        begin(ops, rows, decoding)
+        q, k = tensor(rows, heads * group * dim), tensor(rows, heads * dim)
+        ops.attend(q, k, tensor(*k.shape, dtype=getattr(torch, dtype)), cache, 0.1)
+
+
+def the_rest(rows, decoding):
+    ops, narrow = (
+        Operations(16, "bfloat16", META, programs=512),
+        partial(tensor, dtype=torch.bfloat16),
+    )
+    convolution, mamba = ops.convolution_cache(8192, 4), ops.scan_cache(1, 4096, 16)
+    mamba2, delta = ops.scan_cache(64, 64, 128), ops.scan_cache(32, 128, 128)
+    begin(ops, rows, decoding)
+    x = ops.outputs(ops.embed(Matrix([], values=narrow(1000, 4096)), 2.0))
+    y = ops.rms_norm(ops.add(x, x), tensor(4096), 1e-6, 4096)
+    ops.rotate(y, tensor(64), 128)
+    ops.convolve(narrow(rows, 8192), tensor(4, 8192), tensor(8192), convolution)
+    small, wide, steps = narrow(rows, 16), tensor(rows, 1024), tensor(rows, 64)
+    dt = ops.softplus(y, tensor(4096), 0.0, 9.0)
+    ops.selective_scan(x, dt, tensor(16, 4096), small, small, tensor(4096), mamba)
+    ops.head_scan(x, steps, tensor(64), wide, wide, tensor(64), mamba2)
+    ops.delta_scan(y, y, x, steps, tensor(32), narrow(rows, 32), delta)
+    experts = [Matrix([], values=narrow(128 * n, k)) for n, k in ((8192, 4096), (4096, 4096))]
+    ops.soft_cap(ops.mix_experts(y, narrow(rows, 128), experts, 8, renormalise=True), 30.0)
+
+
+def main():
+    run, compiled = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *arguments, warmup, **keywords):
+        result = run(kernel, *arguments, warmup=True, **keywords)
+        compiled[result.hash] = {
+            "kernel": kernel.__name__,
+            "capability": result.metadata.target.arch,
+            "cubin_bytes": len(result.asm["cubin"]),
+            "shared_bytes": result.metadata.shared,
+            "tf32": "tf32" in result.asm["ptx"],
+        }
+
+    triton.JITFunction.run = compile_only
+    for capability in sys.argv[1:]:
+        triton.runtime.driver.set_active(Driver(int(capability)))
+        prefill, decode = (2048, False), (1, True)
+        attention("bfloat16", 8, 4, 128, [prefill, decode])
+        attention("bfloat16", 4, 2, 256, [prefill])
+        attention("float32", 1, 4, 64, [prefill])
+        the_rest(*prefill)
+        before = len(compiled)
+        attention("bfloat16", 8, 4, 128, [(1, False), (37, False), (128, True)])
+        the_rest(1, False)
+        assert len(compiled) == before, "a new number of rows would wait for the compiler"
+    json.dump(list(compiled.values()), sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Brings Triton's interpreter nearer to a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+
+
+def tune():
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, convert = interpreter.interpreter_builder, interpreter._convert_float
+    if not builder.options.sanitize_overflow:
+        return
+    # It spends a third of its time on this check, and then ignores the result.
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def round_to_nearest(values, source, target, mode):  # it truncates, which triples the error
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return convert(values, source, target, mode)
+        return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(np.uint16)
+
+    interpreter._convert_float = round_to_nearest
