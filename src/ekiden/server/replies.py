@@ -1,6 +1,7 @@
 """Writes answers in OpenAI's two formats, whole or as chunks."""
 
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
