@@ -55,6 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     role: Role = "both"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32"] = "auto"
+    quantization: Literal["int8"] | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None

@@ -10,6 +10,8 @@ ELF_MACHINE_AARCH64 = 183
 # Between them, these use every primitive.
 KERNELS = [
     ("matmul.matmul", "bfloat16"),
+    ("int8.matmul", "int8"),
+    ("int8.round_rows", "float32"),
     ("attention.write", "float16"),
     ("recurrent.convolve", "float32"),
     ("rowwise.rms_norm", "float32"),

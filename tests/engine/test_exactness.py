@@ -36,9 +36,10 @@ class RealModel:
 class RealRig(Rig):
     """Before each step, the blocks that have just become free are filled with NaN."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         self.runners = {
-            name: Runner(folder, Options(threads=threads)) for name, threads in (("P", 2), ("D", 1))
+            name: Runner(folder, Options(threads=threads, **options))
+            for name, threads in (("P", 2), ("D", 1))
         }
         super().__init__(self.runners["D"].layout)
 
@@ -60,8 +61,8 @@ class RealRig(Rig):
         super().carry_out(name, command)
 
 
-def check_every_route(folder, lengths):
-    rig, rng = RealRig(folder), random.Random(0)
+def check_every_route(folder, lengths, **options):
+    rig, rng = RealRig(folder, **options), random.Random(0)
     prompts = [[rng.randrange(49152) for _ in range(length)] for length in lengths]
     cases = [(tokens, sampling) for tokens in prompts for sampling in (GREEDY, SEEDED)]
 
@@ -127,6 +128,11 @@ def test_every_route_gives_the_same_bits(model):
     rig.send("D", Submit(forked), Submit(resumed))
     assert rig.answer(forked, choice=0) == alone[-1] != rig.answer(forked, choice=1)
     assert rig.answer(resumed) == tuple(column[9:] for column in alone[-1])
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+def test_every_route_gives_the_same_bits_in_int8(family):
+    check_every_route(tiny_models.cached(family), LENGTHS, quantization="int8")
 
 
 def test_every_route_gives_the_same_bits_with_real_weights(default_folder):

@@ -39,6 +39,7 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
     "each engine": {
         "device": (("auto", "cpu", "cuda"), None, "auto is cuda, given its extra and a GPU"),
         "dtype": (("auto", "float32"), None, "auto keeps the checkpoint's precision"),
+        "quantization": (("int8",), None, "round the weights at load: faster, on the CPU only"),
         "max_model_len": (int, "N", "most tokens in prompt and answer (default: the model's)"),
         "max_num_seqs": (int, "N", "most sequences that run at once"),
         "max_num_batched_tokens": (int, "N", "most tokens in one step"),

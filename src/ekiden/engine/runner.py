@@ -47,7 +47,8 @@ class Runner:
         self.layout = self._device.layout()
         content = self._device.load(checkpoint.identity(), checkpoint.digest)
         weights = checkpoint.config.digest(content)
-        self.fingerprint = Fingerprint(weights, dtype, options.block_size, self.layout.digest())
+        precision = f"{dtype}+{options.quantization}" if options.quantization else dtype
+        self.fingerprint = Fingerprint(weights, precision, options.block_size, self.layout.digest())
 
     def spare_bytes(self, allowance: int | None) -> int:
         """How large a cache fits on the GPU. A host's memory is divided before engines start."""
@@ -130,7 +131,7 @@ def _open_device(options: Options, dtype: str) -> Device:
         return Cuda(options.block_size, dtype, options.threads or 1)
     from ekiden.backends.cpu.device import Cpu
 
-    return Cpu(options.block_size, dtype, options.threads or 1)
+    return Cpu(options.block_size, dtype, options.threads or 1, options.quantization is not None)
 
 
 def _deal(

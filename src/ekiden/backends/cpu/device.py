@@ -16,9 +16,9 @@ class Cpu(Operations):
     max_outputs = MAX_OUTPUTS
     step_rows = 288  # larger chunks are no faster, and stall streams longer
 
-    def __init__(self, block_size: int, dtype: str, threads: int) -> None:
+    def __init__(self, block_size: int, dtype: str, threads: int, quantized: bool = False) -> None:
         """Arithmetic is always float32, so `dtype` decides only how keys and values are kept."""
-        super().__init__(block_size, dtype)
+        super().__init__(block_size, dtype, quantized)
         self._threads = threads
 
     def load(self, identity: str, digest: Callable[[], str]) -> str:

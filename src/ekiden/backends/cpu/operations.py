@@ -16,8 +16,9 @@ from ekiden.backends.interface import Activation, Array, Weight
 
 
 class Operations(Caches[Pool]):
-    def __init__(self, block_size: int, dtype: str) -> None:
+    def __init__(self, block_size: int, dtype: str, quantized: bool) -> None:
         super().__init__(Pool, block_size, dtype)
+        self._quantized = quantized
         self._matrices: list[Packed] = []
         self._batch = Batch()
         self._tape = Tape()
@@ -44,9 +45,8 @@ class Operations(Caches[Pool]):
         return memory.floats(values)
 
     def _declare(self, experts: list[Sequence[Weight]], ending: int, bias: Array | None) -> Packed:
-        self._matrices.append(
-            Packed(experts, ending, None if bias is None else memory.floats(bias))
-        )
+        padded = None if bias is None else memory.floats(bias)
+        self._matrices.append(Packed(experts, ending, padded, self._quantized))
         return self._matrices[-1]
 
     # In the forward pass.
@@ -55,9 +55,8 @@ class Operations(Caches[Pool]):
         rows = self._batch.rows
         out = self._tape.buffer(rows, table.depth)
         arguments = (rows.counts, out, self._batch.tokens, table.address, table.depth, float(scale))
-        self._tape.record(
-            "matmul.embed", rows.counts, *arguments, grain=TASK_ROWS, format=table.format
-        )
+        kernel = "int8.embed" if table.quantized else "matmul.embed"
+        self._tape.record(kernel, rows.counts, *arguments, grain=TASK_ROWS, format=table.format)
         return out
 
     def outputs(self, x: Buffer) -> Buffer:
@@ -68,10 +67,14 @@ class Operations(Caches[Pool]):
         return [Buffer(x.rows, x.values[:, end - width : end], x) for width, end in ends]
 
     def linear(self, x: Buffer, matrix: Packed) -> Buffer:
+        kernel, depth = "matmul.matmul", matrix.depth
+        if matrix.quantized:
+            kernel, depth = "int8.matmul", matrix.groups
+            x = self._map("int8.round_rows", x, depth * (shapes.GROUP // 2 + 1), x.width, depth)
         out = self._tape.buffer(x.rows, matrix.width)
-        weights = (matrix.address, matrix.bias, matrix.strips, matrix.depth, matrix.ending)
+        weights = (matrix.address, matrix.bias, matrix.strips, depth, matrix.ending)
         self._tape.record(
-            "matmul.matmul",
+            kernel,
             x.rows.counts[1:],
             *(out, x, x.rows.bands, *weights),
             times=matrix.strips,

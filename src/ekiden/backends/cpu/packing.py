@@ -1,6 +1,9 @@
 """Matrices in the order that the kernels read them, mapped from one file that workers share.
 
 The file holds the matrices, then the checkpoint's digest, then a checksum of both.
+
+A matrix is a row of panels, each of 16 outputs. In int8, a panel is cut into groups of 64 inputs.
+A group holds a float32 scale for each output, then its weights as [32 pairs][16 outputs][2].
 """
 
 import hashlib
@@ -13,7 +16,7 @@ import numpy as np
 
 from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.disk import Shelf
-from ekiden.backends.cpu.shapes import LANES, PLAIN, STRIP, round_up
+from ekiden.backends.cpu.shapes import GROUP, GROUP_WORDS, LANES, PLAIN, STRIP, round_up
 from ekiden.backends.interface import ITEM_BYTES, Array, Weight
 
 _SHELF = Shelf("weights-v1", max_entries=64, max_bytes=32 * 2**30)
@@ -29,10 +32,13 @@ class Packed:
     experts: Sequence[Sequence[Weight]]
     ending: int
     bias: Array | None = None
+    quantized: bool = False
     address: int = 0
 
     @property
     def format(self) -> str:
+        if self.quantized:
+            return "int8"
         formats = {part.dtype for parts in self.experts for part in parts}
         return formats.pop() if len(formats) == 1 else "float32"
 
@@ -50,7 +56,13 @@ class Packed:
         return -(-self.width // (STRIP if self.ending == PLAIN else LANES))
 
     @property
+    def groups(self) -> int:
+        return -(-self.depth // GROUP)
+
+    @property
     def size(self) -> int:
+        if self.quantized:
+            return len(self.experts) * self.strips * 2 * self.groups * GROUP_WORDS * 4
         return len(self.experts) * self.strips * STRIP * self.depth * ITEM_BYTES[self.format]
 
 
@@ -70,7 +82,7 @@ def load(matrices: Sequence[Packed], identity: str, digest: Callable[[], str]) -
             yield from _pack(matrix)
         yield bytes.fromhex(digest())
 
-    plan = repr((identity, [(matrix.experts, matrix.ending) for matrix in matrices]))
+    plan = repr((identity, [(m.experts, m.ending, m.format) for m in matrices]))
     key = hashlib.sha256(plan.encode()).hexdigest()[:32]
     data = _SHELF.obtain(key, lambda path: _map(path, size), lambda: _sealed(contents()))
     if data is None:
@@ -100,10 +112,24 @@ def _pack(matrix: Packed) -> Iterator[bytes]:
             else:
                 rows = interleave(*(_read([part], start, start + step, format) for part in parts))
             rows = _pad(rows, round_up(len(rows), STRIP))
-            if format == "bfloat16":  # outputs i and i + 8 share a word
+            if format == "int8":
+                yield _quantize(rows)
+            elif format == "bfloat16":  # outputs i and i + 8 share a word
                 yield rows.reshape(-1, 2, LANES // 2, depth).transpose(0, 3, 2, 1).tobytes()
             else:
                 yield rows.reshape(-1, LANES, depth).transpose(0, 2, 1).tobytes()
+
+
+@np.errstate(all="ignore")
+def _quantize(rows: Array) -> bytes:
+    """Round each group to the nearest of 255 even steps between its extreme and the opposite."""
+    panels = len(rows) // LANES
+    values = np.pad(rows, ((0, 0), (0, -rows.shape[1] % GROUP))).reshape(panels, LANES, -1, GROUP)
+    scales = np.abs(values).max(axis=-1) / np.float32(127)
+    steps = np.rint(values / np.where(scales > 0, scales, 1)[..., None]).clip(-127, 127)
+    pairs = steps.astype(np.int8).view(np.uint16).transpose(0, 2, 3, 1)
+    parts = (scales.transpose(0, 2, 1), pairs.reshape(panels, -1, GROUP // 2 * LANES))
+    return np.concatenate([part.copy().view(np.uint8) for part in parts], axis=-1).tobytes()
 
 
 def _read(parts: Sequence[Weight], start: int, stop: int, format: str) -> Array:
@@ -112,7 +138,7 @@ def _read(parts: Sequence[Weight], start: int, stop: int, format: str) -> Array:
     for part in parts:
         if start < part.shape[0] and stop > 0:
             piece = part.rows(max(start, 0), stop)
-            pieces.append(piece.floats() if format == "float32" else piece.bits())
+            pieces.append(piece.floats() if format in ("float32", "int8") else piece.bits())
         start, stop = start - part.shape[0], stop - part.shape[0]
     return np.concatenate(pieces)
 

@@ -7,6 +7,8 @@ STRIP = 2 * LANES  # output columns in one task of a matrix product: two panels 
 TILE_ROWS = 6  # rows that share each load of weights or keys
 BAND_ROWS = 96  # rows in one task of a matrix product
 TASK_ROWS = 16  # rows in one task of any other operation
+GROUP = 64  # inputs whose int8 weights share a scale
+GROUP_WORDS = LANES + GROUP * LANES // 4  # 32-bit words in one group of a panel
 SPAN = 256  # positions whose attention scores are held at once
 
 # What follows a matrix product.

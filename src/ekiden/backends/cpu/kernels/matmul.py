@@ -16,7 +16,7 @@ from ekiden.backends.cpu.kernels.vectors import (
 )
 from ekiden.backends.cpu.shapes import GATED_SILU, LANES, PLAIN, STRIP, TASK_ROWS, TILE_ROWS
 
-_NEAR_BYTES = 1024
+NEAR_BYTES = 1024
 
 
 @tiled
@@ -37,7 +37,7 @@ def _multiply(
 
 
 @inline
-def _finish(out: Floats, sums: Floats, bias: Floats, strip: int, ending: int) -> None:
+def finish(out: Floats, sums: Floats, bias: Floats, strip: int, ending: int) -> None:
     left, right = load(sums), load(sums + LANES)
     if address(bias):
         left = left + load(bias + strip * STRIP)
@@ -72,13 +72,13 @@ def matmul(
     tiles = (band[1] + TILE_ROWS - 1) // TILE_ROWS
     # A lone tile waits on memory, and looks just ahead. Several spread the fetch of the next
     # strip over their whole time, so that memory and arithmetic overlap.
-    ahead = address(w) + (_NEAR_BYTES if tiles == 1 else strip_bytes)
+    ahead = address(w) + (NEAR_BYTES if tiles == 1 else strip_bytes)
     pace = (strip_bytes // (2 * depth) + tiles - 1) // tiles
     for left in range(tiles, 0, -1):
         rows = (stop - row + left - 1) // left
         _multiply(rows, scratch, x + row * x_stride, x_stride, w, depth, ahead, pace)
         for i in range(rows):
-            _finish(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, ending)
+            finish(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, ending)
         row += rows
         ahead += 2 * depth * pace
 

@@ -34,11 +34,11 @@ def _blank(rows: int) -> Any:
     return primitive(types.UniTuple(types.UniTuple(VECTOR, panels), rows))(lambda _: zeros)
 
 
-def _cells(tile: Any) -> list[tuple[int, int]]:
+def cells(tile: Any) -> list[tuple[int, int]]:
     return [(r, p) for r in range(tile.type.count) for p in range(tile.type.element.count)]
 
 
-def _cell(builder: Any, pointer: Any, stride: Any, row: int, panel: int) -> Any:
+def cell(builder: Any, pointer: Any, stride: Any, row: int, panel: int) -> Any:
     return builder.gep(pointer, [builder.add(builder.mul(stride, I64(row)), I64(panel * LANES))])
 
 
@@ -49,8 +49,8 @@ def update(builder: Any, tile: Any, x: Any, x_stride: Any, w: Any, w_stride: Any
         emit_load(builder, builder.gep(w, [builder.mul(w_stride, I64(panel))]), w.format)
         for panel in range(tile.type.element.count)
     ]
-    for row, panel in _cells(tile):
-        factor = broadcast(builder, builder.load(_cell(builder, x, x_stride, row, 0)))
+    for row, panel in cells(tile):
+        factor = broadcast(builder, builder.load(cell(builder, x, x_stride, row, 0)))
         value = emit_fma(builder, factor, weights[panel], builder.extract_value(tile, [row, panel]))
         tile = builder.insert_value(tile, value, [row, panel])
     return tile
@@ -58,17 +58,17 @@ def update(builder: Any, tile: Any, x: Any, x_stride: Any, w: Any, w_stride: Any
 
 @primitive(lambda tile, *_: tile, None, None, types.int64)
 def load_tile(builder: Any, tile: Any, source: Any, stride: Any) -> Any:
-    for row, panel in _cells(tile):
-        value = emit_load(builder, _cell(builder, source, stride, row, panel), "float32")
+    for row, panel in cells(tile):
+        value = emit_load(builder, cell(builder, source, stride, row, panel), "float32")
         tile = builder.insert_value(tile, value, [row, panel])
     return tile
 
 
 @primitive(types.void, None, None, types.int64)
 def store_tile(builder: Any, tile: Any, target: Any, stride: Any) -> None:
-    for row, panel in _cells(tile):
+    for row, panel in cells(tile):
         value = builder.extract_value(tile, [row, panel])
-        emit_store(builder, _cell(builder, target, stride, row, panel), value)
+        emit_store(builder, cell(builder, target, stride, row, panel), value)
 
 
 _ONE, _TWO, _THREE, _FOUR, _FIVE, _SIX = (_blank(rows) for rows in range(1, 7))

@@ -101,6 +101,7 @@ def _implement(function: Any, emit: Any, result: Any, wanted: tuple[Any, ...]) -
         lambda a, b, c: infer(a, b, c),
         lambda a, b, c, d: infer(a, b, c, d),
         lambda a, b, c, d, e: infer(a, b, c, d, e),
+        lambda a, b, c, d, e, f: infer(a, b, c, d, e, f),
     ]
     type_callable(function)(lambda _: by_arity[len(wanted)])
     lower_builtin(function, *[types.Any] * len(wanted))(lower)
@@ -111,7 +112,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _indices(values: Any) -> Any:
+def indices(values: Any) -> Any:
     values = list(values)
     return ir.Constant(ir.VectorType(I32, len(values)), values)
 
@@ -119,7 +120,7 @@ def _indices(values: Any) -> Any:
 def broadcast(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
     first = builder.insert_element(empty, scalar, I32(0))
-    return builder.shuffle_vector(first, first, _indices([0] * LANES))
+    return builder.shuffle_vector(first, first, indices([0] * LANES))
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -138,7 +139,7 @@ def emit_load(builder: Any, pointer: Any, format: str) -> Any:
     pairs = read(ir.VectorType(I32, LANES // 2))
     low = builder.shl(pairs, ir.Constant(pairs.type, 16))
     high = builder.and_(pairs, ir.Constant(pairs.type, -65536))
-    return builder.bitcast(builder.shuffle_vector(low, high, _indices(range(LANES))), FLOATS)
+    return builder.bitcast(builder.shuffle_vector(low, high, indices(range(LANES))), FLOATS)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
@@ -155,14 +156,14 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
 
 def _fold(builder: Any, value: Any, combine: Any) -> Any:
     while (half := value.type.count // 2) > 0:
-        low = builder.shuffle_vector(value, value, _indices(range(half)))
-        high = builder.shuffle_vector(value, value, _indices(range(half, 2 * half)))
+        low = builder.shuffle_vector(value, value, indices(range(half)))
+        high = builder.shuffle_vector(value, value, indices(range(half, 2 * half)))
         value = combine(builder, low, high)
     return builder.extract_element(value, I32(0))
 
 
 def _below(builder: Any, limit: Any) -> Any:
-    return builder.icmp_signed("<", _indices(range(LANES)), broadcast(builder, limit))
+    return builder.icmp_signed("<", indices(range(LANES)), broadcast(builder, limit))
 
 
 splat = primitive(VECTOR, VECTOR)(lambda _, value: value)

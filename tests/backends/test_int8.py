@@ -1,0 +1,71 @@
+"""int8 against NumPy's arithmetic on the same rounded weights, and against unrounded models."""
+
+import numpy as np
+import pytest
+
+from ekiden.backends.cpu.device import Cpu
+from ekiden.backends.interface import Weight
+from ekiden.protocol.steps import Slice
+from ekiden.protocol.tickets import difference
+from tests.support import tiny_models
+from tests.support.passes import Rig, random_tokens
+
+
+def save(path, values):
+    values.astype(np.float32).tofile(path)
+    return Weight(path, 0, "float32", values.shape)
+
+
+def rounded(values):
+    """Each run of 64 in a row takes the nearest multiple of a 127th of its greatest size."""
+    result = np.zeros(values.shape)
+    for start in range(0, values.shape[1], 64):
+        group = values[:, start : start + 64].astype(np.float32)
+        step = np.abs(group).max(axis=1, keepdims=True) / np.float32(127)
+        result[:, start : start + 64] = np.rint(group / np.where(step, step, 1)) * step
+    return result
+
+
+def multiply(folder, x, w, bias=None):
+    """`x` goes in through an embedding table, so it is rounded as the weights are."""
+    device = Cpu(16, "float32", threads=2, quantized=True)
+    table = device.matrix([save(folder / "x", x)])
+    matrix = device.matrix([save(folder / "w", w)], bias)
+    device.load(str(folder), lambda: "00" * 32)
+    device.allocate(())
+    device.prepare(lambda: device.outputs(device.linear(device.embed(table, 1.0), matrix)))
+    return device.forward([Slice(tuple(range(len(x))), 0, ())], range(len(x)))
+
+
+@pytest.mark.usefixtures("weights_cache")
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 64])
+@pytest.mark.parametrize("depth", [1, 17, 64, 65, 191])
+def test_products_are_right_at_any_shape(tmp_path, rows, depth):
+    rng = np.random.default_rng([rows, depth])
+    x, w = rng.normal(size=(rows, depth)), rng.normal(size=(rng.integers(1, 90), depth))
+    bias = rng.standard_normal(len(w), np.float32)
+    expected = rounded(x) @ rounded(w).T + bias
+    np.testing.assert_allclose(multiply(tmp_path, x, w, bias), expected, atol=3e-3)
+
+
+@pytest.mark.usefixtures("weights_cache")
+def test_extremes_neither_overflow_nor_drown_other_groups(tmp_path):
+    x = np.repeat([[1e9, -1e-6, 0.0], [-1e9, 1e-6, 5.0]], 64, axis=1)
+    w = np.repeat([[1.0, 0, 0], [0, -1e-3, 0], [0, 0, 1e4], [0, 0, 0]], 64, axis=1)
+    np.testing.assert_allclose(multiply(tmp_path, x, w), x @ w.T, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", tiny_models.SHAPES)
+def test_every_family_stays_close_and_gives_the_same_bits_in_any_batch(family):
+    folder, tokens = tiny_models.cached(family), random_tokens(120)
+    plain, rig = Rig(folder), Rig(folder, quantization="int8", threads=3)
+    assert difference(plain.runner.fingerprint, rig.runner.fingerprint) == "dtype"
+    alone = rig.score(tokens)
+    gaps = [abs(a.value - b.value) for a, b in zip(alone, plain.score(tokens), strict=True)]
+    print(family, np.median(gaps))
+    assert 0 < np.median(gaps) < 0.1
+
+    chunked, other = rig.sequence(tokens), rig.sequence(random_tokens(120, seed=1))
+    for count in (1, 2, 3, 4, 5, 6, 99):
+        rig.run((other, count // 2 + 1), (chunked, count))
+    assert chunked.scores == alone
