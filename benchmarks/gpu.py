@@ -5,6 +5,7 @@ It makes its own random weights, so it needs no network. It exits with 1 if any 
 
 import argparse
 import gc
+import os
 import random
 import statistics
 import sys
@@ -52,8 +53,9 @@ LLAMA_8B = {
 }
 
 
-def decode_the_rest(rig, sequence):
+def decode_the_rest(sequence):
     """One token alone, then several beside another sequence, as with drafts. Both are graphs."""
+    rig = sequence.rig
     rig.run((sequence, 1))
     rig.run((rig.sequence(random_tokens(2, seed=1)), 1), (sequence, len(sequence.tokens)))
     return sequence.scores
@@ -68,7 +70,7 @@ def check_float32(folder, length):
         sequence.rig.run((sequence, length - 5))
     routes = {"GPU to CPU": cpu.adopt(on_each[0]), "CPU to GPU": gpu.adopt(on_each[1])}
     errors = {
-        route: error(decode_the_rest(sequence.rig, sequence), folder, tokens)
+        route: error(decode_the_rest(sequence), folder, tokens)
         for route, sequence in {"GPU": on_each[0], **routes}.items()
     }
     found = ", ".join(f"{route} {value:.1e}" for route, value in errors.items())
@@ -77,19 +79,20 @@ def check_float32(folder, length):
 
 
 def check_bfloat16(folder, length):
-    """Be about as near to float32 as transformers is in bfloat16. The median ignores the few
-    tokens at which rounding picks another expert."""
-    tokens, rig = random_tokens(length), Rig(folder, device="cuda")
-    sequence = rig.sequence(tokens)
-    rig.run((sequence, length - 5))
-    ours = np.array([score.value for score in decode_the_rest(rig, sequence)])
+    """Be about as near to float32 as transformers is in bfloat16, with or without a hand-off.
+    The median ignores the few tokens at which rounding picks another expert."""
+    tokens, gpu, cpu = random_tokens(length), Rig(folder, device="cuda"), Rig(folder)
+    assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
     targets = (range(length - 1), tokens[1:])
     exact, theirs = (reference(folder, tokens, t)[targets] for t in ("float32", "bfloat16"))
-    ours, theirs = abs(ours - exact), abs(theirs - exact)
-    found = f"median error {np.median(ours):.3f}; transformers {np.median(theirs):.3f}"
-    # The last few are the decoded ones, which the median of all would hide.
-    assert np.median(ours) < 3 * np.median(theirs), found
-    assert np.median(ours[-4:]) < 3 * theirs.max(), found
+    theirs, prefilled = abs(theirs - exact), gpu.sequence(tokens)
+    gpu.run((prefilled, length - 5))
+    for route, sequence in {"GPU to CPU": cpu.adopt(prefilled), "GPU": prefilled}.items():
+        ours = abs([score.value for score in decode_the_rest(sequence)] - exact)
+        found = f"{route}: median error {np.median(ours):.3f}; transformers {np.median(theirs):.3f}"
+        assert np.median(ours) < 3 * np.median(theirs), found
+        # The last few are the decoded ones, which the median of all would hide.
+        assert np.median(ours[-4:]) < 3 * theirs.max(), found
     return found
 
 
@@ -112,7 +115,8 @@ def check_sampling(rows=200, vocabulary=128256):
     for seed, row in enumerate(scores):
         best = tuple(np.argsort(-row)[:3].tolist())
         sampling = Sampling(seed, **{name: rng.choice(some) for name, some in settings.items()})
-        draws.append(Draw(sampling, seed % 3, best[:1], best[1:] * 2, best[: seed % 2]))
+        mask = rng.choice([b"", rng.randbytes(vocabulary // 8)])
+        draws.append(Draw(sampling, seed % 3, best[:1], best[1:] * 2, best[: seed % 2], 0, mask))
     same = 0
     drawn = on_gpu.draw(torch.from_numpy(scores).to(DEVICE), list(enumerate(draws)))
     for row, draw, (token, logprob) in zip(scores, draws, drawn, strict=True):
@@ -127,16 +131,25 @@ def check_sampling(rows=200, vocabulary=128256):
     return found
 
 
-def check_serving(folder, length):
-    """Two engine processes size their own pools, and hand off through host memory."""
+def check_serving(folder, length, decoder):
+    """Real workers hand off over TCP, from a GPU's pool to a GPU's or the CPU's."""
     prompt = list(random_tokens(length))
-    flags = ("--device", "cuda", "--prefill", 1, "--decode", 1, "--min-remote-prefill-tokens", 0)
-    with Server(*flags, model=folder) as server:
-        tokens = server.complete(prompt, max_tokens=3, ignore_eos=True)["choices"][0]["token_ids"]
-        loaded = server.worker("decode")["prompt_tokens"]["loaded"]
-    assert tokens == reference(folder, prompt + tokens)[length - 1 : -1].argmax(1).tolist()
+    flags = ("--role", "decode", "--device", decoder, "--kv-cache-memory-bytes", "64M")
+    with Server(*flags, model=folder) as second:
+        # It sizes its own pool, from what the other has left.
+        with Server("--role", "prefill", "--device", "cuda", model=folder) as first:
+            export = first.complete(prompt, kv_transfer_params={"do_remote_decode": True})
+            fields = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0}
+            fields["kv_transfer_params"] = export["kv_transfer_params"]
+            (answer,) = second.complete(prompt, **fields)["choices"]
+        loaded = second.worker()["prompt_tokens"]["loaded"]
     assert loaded == {"tcp": length - 1}, f"handed off: {loaded}"
-    return f"{length - 1} tokens handed off, and the answer is transformers'"
+    expected = reference(folder, prompt + answer["token_ids"])[length - 1 : -1]
+    assert answer["token_ids"] == expected.argmax(1).tolist(), "the tokens differ"
+    gap = abs(answer["logprobs"]["token_logprobs"] - expected.max(1)).max()
+    found = f"{length - 1} tokens handed off, error {gap:.1e}"
+    assert gap < TOLERANCE, found
+    return found
 
 
 def check_speed(folder, peak, config=LLAMA_8B, prompt=1024, steps=64):
@@ -151,14 +164,15 @@ def check_speed(folder, peak, config=LLAMA_8B, prompt=1024, steps=64):
     found = (
         f"decode {decode:.1f} tokens/s (transformers {theirs[1]:.1f}), "
         f"{share:.0%} of {peak / 1e9:,.0f} GB/s (goal {BANDWIDTH_GOAL:.0%}); "
-        f"{SEQUENCES} at once {batched:,.0f}; prefill {prefill:,.0f} (transformers {theirs[0]:,.0f})"
+        f"{SEQUENCES} at once {batched:,.0f}; "
+        f"prefill {prefill:,.0f} (transformers {theirs[0]:,.0f})"
     )
     assert share >= BANDWIDTH_GOAL, found
     return found
 
 
 def time_transformers(folder, config, prompt, steps):
-    """Save a new model. Return its (prefill, decode) tokens a second, and the bytes a token reads."""
+    """Save a new model. Return (prefill, decode) tokens a second, and the bytes a token reads."""
     with torch.device(DEVICE):
         settings = AutoConfig.for_model("llama", **config)
         model = AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
@@ -209,7 +223,9 @@ def plan(root, length):
         shape = REAL_SIZES.get(family, {})
         yield on_model(check_bfloat16, f"{family} bfloat16", family, dtype="bfloat16", **shape)
     yield "sampling", check_sampling
-    yield on_model(check_serving, "serving", "qwen3_5_text")
+    for decoder in ("cuda", "cpu"):
+        check = partial(check_serving, decoder=decoder)
+        yield on_model(check, f"serving, cuda to {decoder}", "qwen3_5_text")
     yield "speed", lambda: check_speed(root / "speed", peak_bandwidth())
 
 
@@ -235,6 +251,7 @@ def main(arguments=None):
     logging.disable_progress_bar()
     failures = 0
     with tempfile.TemporaryDirectory() as root:
+        os.environ["EKIDEN_CACHE_DIR"] = root  # or these models would evict the user's own
         checks = [entry for entry in plan(Path(root), parsed.tokens) if parsed.only in entry[0]]
         for name, check in checks:
             try:

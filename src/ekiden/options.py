@@ -89,11 +89,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
                 raise EkidenError(f"{flag(name)} may be given at most {MAX_SOURCES} times.")
         if self.kv_store and not self.enable_prefix_caching:
             raise EkidenError("--kv-store keeps prefixes: drop it, or --no-enable-prefix-caching.")
+        if self.quantization and self.device == "cuda":
+            raise EkidenError("Only the CPU has --quantization: drop it, or --device cuda.")
         if self.api_key == "":
             raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
         parse_origins(self.allowed_origins)
         self._check_engine_ports()
         self._check_ray()
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.device != "cpu" and self.quantization is None
 
     def _check_engine_ports(self) -> None:
         if self.engine_port is None:

@@ -1,3 +1,5 @@
+"""The sampler of each back end."""
+
 import math
 from collections import Counter
 
@@ -6,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ekiden.backends.cpu.sampling import draw, score
+from ekiden.backends.cpu import sampling as on_cpu
 from ekiden.protocol.requests import Sampling
 from ekiden.protocol.steps import Draw
 
@@ -16,9 +18,27 @@ SCORES = np.full(1000, -60, np.float32)
 SCORES[list(LIKELY)] = np.log(list(LIKELY.values()))
 
 
-def pick(scores=SCORES, prompt=(), output=(), banned=(), choice=0, **sampling):
-    scores = np.asarray(scores, np.float32)
-    return draw(scores, Draw(Sampling(**sampling), choice, prompt, output, banned))[0]
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def draw(request):
+    """Make several draws from one row of scores."""
+    if request.param == "cpu":
+        return lambda scores, *draws: [on_cpu.draw(np.float32(scores), d) for d in draws]
+    import torch
+
+    from ekiden.backends.cuda import sampling
+
+    return lambda scores, *draws: sampling.draw(
+        torch.tensor(np.float32(scores))[None], [(0, d) for d in draws]
+    )
+
+
+@pytest.fixture
+def pick(draw):
+    def pick(scores, prompt=(), output=(), banned=(), choice=0, allowed=b"", **sampling):
+        wanted = Draw(Sampling(**sampling), choice, prompt, output, banned, allowed=allowed)
+        return draw(scores, wanted)[0][0]
+
+    return pick
 
 
 @pytest.mark.parametrize(
@@ -37,15 +57,16 @@ def pick(scores=SCORES, prompt=(), output=(), banned=(), choice=0, **sampling):
         ({"temperature": 0.5, "min_p": 0.3}, 2),
     ],
 )
-def test_draws_follow_the_filtered_distribution(sampling, kept):
+def test_draws_follow_the_filtered_distribution(draw, sampling, kept):
     weights = {t: p ** (1 / sampling.get("temperature", 1)) for t, p in list(LIKELY.items())[:kept]}
-    counts = Counter(pick(seed=seed, **sampling) for seed in range(2000))
+    draws = (Draw(Sampling(seed, **sampling), 0, (), ()) for seed in range(2000))
+    counts = Counter(token for token, _ in draw(SCORES, *draws))
     assert counts.keys() == weights.keys()
     for token, weight in weights.items():
         assert counts[token] / 2000 == pytest.approx(weight / sum(weights.values()), abs=0.035)
 
 
-def test_randomness_depends_on_seed_choice_and_position_alone():
+def test_randomness_depends_on_seed_choice_and_position_alone(pick):
     flat = np.zeros(50_000)
     first = pick(flat, seed=-7, prompt=(1, 2), output=(3,))
     assert pick(flat, seed=-7, prompt=(9,), output=(8, 7)) == first
@@ -54,12 +75,20 @@ def test_randomness_depends_on_seed_choice_and_position_alone():
     assert pick(flat, seed=-7, prompt=(1, 2)) != first
 
 
-def test_ties_go_to_the_lower_token():
+def test_ties_go_to_the_lower_token(draw, pick):
     flat = np.zeros(10, np.float32)
     assert pick(flat, temperature=0) == 0
     assert {pick(flat, seed=seed, top_k=2) for seed in range(50)} == {0, 1}
     assert {pick(flat, seed=seed, top_p=0.25) for seed in range(50)} == {0, 1, 2}
-    assert [token for token, _ in score(flat, 0, 3).top] == [0, 1, 2]
+    ((_, logprob),) = draw(flat, Draw(Sampling(logprobs=3), 0, (), ()))
+    assert [token for token, _ in logprob.top] == [0, 1, 2]
+
+
+def test_a_mask_allows_its_own_bits_whatever_the_bias_and_nothing_past_its_end(pick):
+    settings = {"allowed": bytes([0b10000010, 0b100]), "logit_bias": ((0, 100.0), (18, 100.0))}
+    assert {pick(np.zeros(19), seed=seed, **settings) for seed in range(30)} == {1, 7, 10}
+    assert pick(np.arange(19), temperature=0, **settings) == 10
+    assert pick(np.arange(3), temperature=0, allowed=bytes([0b11111011, 255])) == 1
 
 
 @pytest.mark.parametrize(
@@ -77,13 +106,13 @@ def test_ties_go_to_the_lower_token():
         ([math.nan, -5], {}, 1),
     ],
 )
-def test_bias_penalties_and_bans_move_the_greedy_choice(scores, changes, token):
+def test_bias_penalties_and_bans_move_the_greedy_choice(pick, scores, changes, token):
     assert pick(scores, temperature=0, **changes) == token
 
 
-def test_log_probabilities_come_from_the_models_own_distribution():
+def test_log_probabilities_come_from_the_models_own_distribution(draw):
     sampling = Sampling(temperature=0.1, logit_bias=((255, 50.0),), logprobs=2)
-    token, logprob = draw(SCORES, Draw(sampling, 0, (), ()))
+    ((token, logprob),) = draw(SCORES, Draw(sampling, 0, (), ()))
     assert token == 255
     assert logprob.value == pytest.approx(math.log(0.05), abs=1e-5)
     assert dict(logprob.top) == pytest.approx({700: math.log(0.4), 3: math.log(0.3)}, abs=1e-5)
@@ -111,7 +140,7 @@ ANY = st.floats(-1e308, 1e308)
     ),
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(scores, sampling):
-    token, logprob = draw(np.array(scores, np.float32), Draw(sampling, 0, (1,), (2, 2), (0,)))
+def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(draw, scores, sampling):
+    ((token, logprob),) = draw(scores, Draw(sampling, 0, (1,), (2, 2), (0,)))
     assert 0 < token < len(scores)
     assert all(-math.inf < value <= 0 for value in (logprob.value, *dict(logprob.top).values()))

@@ -3,13 +3,14 @@
 import ctypes
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
 from ekiden.backends.cuda import gpus
 from ekiden.cluster.resources import choose_device, resolve, spread
 from ekiden.errors import EkidenError
-from ekiden.options import Options
+from ekiden.options import Options, make_options
 from tests.support.servers import EKIDEN
 
 GIB = 2**30
@@ -57,6 +58,8 @@ def machine(monkeypatch, tmp_path):
         for name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("CC", "cc")
+        (tmp_path / "Python.h").touch()
+        monkeypatch.setattr(sysconfig, "get_path", lambda *_: tmp_path)
         for package in ("torch", "triton"):
             (tmp_path / package / "lib").mkdir(parents=True)
             (tmp_path / package / "__init__.py").touch()
@@ -103,18 +106,32 @@ def test_auto_takes_a_gpu_says_so_and_leaves_the_cache_to_the_engine(machine, ca
 
 
 @pytest.mark.parametrize(
-    ("major", "torch", "flags", "cause"),
+    ("major", "torch", "cause"),
     [
-        (7, "cuda", {}, "compute capability 8.0"),
-        (8, None, {}, r"pip install .*\[cuda\]"),
-        (8, "cpu", {}, "no CUDA support"),
+        (7, "cuda", "compute capability 8.0"),
+        (8, None, r"pip install .*\[cuda\]"),
+        (8, "cpu", "no CUDA support"),
     ],
 )
-def test_what_rules_out_cuda_is_named_and_makes_auto_the_cpu(machine, major, torch, flags, cause):
+def test_what_rules_out_cuda_is_named_and_makes_auto_the_cpu(machine, major, torch, cause):
     machine((major, GIB), torch=torch)
     with pytest.raises(EkidenError, match=cause):
-        choose_device(Options(device="cuda", **flags))
-    assert choose_device(Options(**flags)).device == "cpu"
+        choose_device(Options(device="cuda"))
+    assert choose_device(Options()).device == "cpu"
+
+
+def test_triton_without_pythons_headers_is_named(machine, tmp_path):
+    machine((8, GIB))
+    (tmp_path / "Python.h").unlink()
+    with pytest.raises(EkidenError, match="Python's headers"):
+        choose_device(Options(device="cuda"))
+
+
+def test_quantization_is_refused_on_cuda_and_makes_auto_the_cpu(machine):
+    machine((9, GIB))
+    with pytest.raises(EkidenError, match="Only the CPU has --quantization"):
+        make_options(device="cuda", quantization="int8")
+    assert choose_device(Options(quantization="int8")).device == "cpu"
 
 
 def test_engines_take_the_visible_gpus_in_turn_and_share_each_equally(machine, monkeypatch):

@@ -29,6 +29,7 @@ def test_gpus_are_reserved_when_each_worker_can_have_one():
     assert needs(2, nodes) == (1, 1)
     assert needs(2, nodes, threads=3, device="cuda") == (3, 1)
     assert needs(2, nodes, device="cpu") == (4, 0)
+    assert needs(2, nodes, quantization="int8") == (4, 0)
     assert needs(2, nodes, taken={"GPU": 1}) == (4, 0)
     with pytest.raises(EkidenError, match="room for 2 of 3 workers with 1 CPU and 1 GPU each"):
         needs(3, nodes, device="cuda")

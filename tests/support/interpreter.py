@@ -1,4 +1,4 @@
-"""Brings Triton's interpreter nearer to a GPU."""
+"""Brings Triton's interpreter nearer to a GPU, and makes it quicker."""
 
 from dataclasses import replace
 
@@ -22,3 +22,17 @@ def tune():
         return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(np.uint16)
 
     interpreter._convert_float = round_to_nearest
+
+    # It patches the language anew at each call of a function such as tl.sum. Once a launch will do.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -35,16 +35,15 @@ def choose_device(options: Options) -> Options:
         gpus.require()
     if options.device != "auto":
         return options
-    if gpus.interpreted() or not gpus.usable():
+    if not options.may_use_gpu or gpus.interpreted() or not gpus.usable():
         return replace(options, device="cpu")
     try:
-        on_gpu = replace(options, device="cuda")
         gpus.require()
     except EkidenError as error:
         log.warning("Running on the CPU, although there is a GPU. %s", error)
         return replace(options, device="cpu")
     log.warning("Running on the GPU. %s", gpus.UNVERIFIED)
-    return on_gpu
+    return replace(options, device="cuda")
 
 
 def spread(options: Options, engines: int) -> list[tuple[str | None, int | None]]:

@@ -1,10 +1,16 @@
 """The checks of `python -m benchmarks.gpu`, made small enough for the interpreter."""
 
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 
 from ekiden.protocol.requests import Sampling
 from ekiden.protocol.steps import Copy, Draw, Slice, Step, Table
-from tests.support import tiny_models
+from tests.support import namespaces, tiny_models
 from tests.support.passes import Rig, random_tokens
 
 LENGTH = 23  # past a block, a window and the longest slice that a graph takes
@@ -35,6 +41,12 @@ def test_scores_match_transformers_alone_and_across_a_hand_off_either_way(comman
     command.check_float32(folder(family), LENGTH)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_models.SHAPES)
+def test_every_family_matches_transformers_at_odd_sizes(command, family):
+    command.check_float32(tiny_models.cached(family, **tiny_models.SHAPES[family][1]), LENGTH)
+
+
 def test_bfloat16_is_about_as_exact_as_in_transformers(command):
     command.check_bfloat16(folder("granitemoehybrid", dtype="bfloat16"), LENGTH)
 
@@ -43,8 +55,9 @@ def test_a_seed_gives_the_same_token_as_on_the_cpu(command):
     assert command.check_sampling(200, 1000).startswith("200 of 200")
 
 
-def test_a_split_server_hands_off_between_device_pools(command, tmp_path):
-    command.check_serving(command.save(tmp_path, "qwen3_5_text", **MODELS["qwen3_5_text"]), LENGTH)
+@pytest.mark.parametrize("decoder", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_real_workers_hand_off_from_a_device_pool(command, decoder):
+    command.check_serving(folder("qwen3_5_text"), LENGTH, decoder)
 
 
 def test_a_missed_goal_for_speed_fails_and_says_the_figures(command, tmp_path):
@@ -54,13 +67,40 @@ def test_a_missed_goal_for_speed_fails_and_says_the_figures(command, tmp_path):
 
 
 def test_the_command_reports_each_check_and_fails_with_any(command, monkeypatch, capsys):
-    monkeypatch.setattr(command, "save", lambda *_, **__: folder("mamba"))
-    monkeypatch.setattr(command, "TOLERANCE", 0)
-    assert command.main(["--only", "mamba plain", "--tokens", "8"]) == 1
-    assert "FAIL  mamba plain float32: GPU " in capsys.readouterr().out
+    def plan(root, length):
+        yield "first check", lambda: 1 / 0
+        yield "left out", lambda: 1 / 0
+        yield "second check", lambda: f"{length} tokens"
+
+    monkeypatch.setattr(command, "plan", plan)
+    monkeypatch.setenv("EKIDEN_CACHE_DIR", "")  # so that it is put back
+    assert command.main(["--only", "check", "--tokens", "8"]) == 1
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "FAIL  first check: division by zero",
+        "ok    second check: 8 tokens",
+        "1 of 2 checks passed.",
+    ]
+    assert command.main(["--only", "second"]) == 0
+    assert command.main(["--only", "no such name"]) == 1
 
 
-def test_drafts_and_copies_after_a_rehearsal_give_what_the_cpu_gives():
+@pytest.mark.slow
+def test_the_command_needs_no_network_and_nothing_downloaded(tmp_path):
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    arguments = ("-m", "benchmarks.gpu", "--only", "cuda to cuda", "--tokens", "8")
+    with closing(namespaces.Host("192.0.2.1", namespaces.UNSHARE)) as host:
+        result = subprocess.run(
+            [*host.enter, sys.executable, *arguments],
+            cwd=Path(__file__).parents[3],
+            env=os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+    assert result.stdout.endswith("1 of 1 checks passed.\n"), result.stdout + result.stderr
+
+
+def test_drafts_and_copies_give_what_the_cpu_gives():
     def run(rig):
         sequence = rig.sequence(random_tokens(3))
         tables = sequence.next_slice(3).tables
@@ -75,6 +115,4 @@ def test_drafts_and_copies_after_a_rehearsal_give_what_the_cpu_gives():
         greedy = Draw(Sampling(temperature=0), 0, (), ())
         return first, rig.runner.run(Step((Slice((7,), 5, tables, greedy),)))
 
-    gpu = Rig(folder("llama"), device="cuda")
-    gpu.runner._device.rehearse(gpu.runner._model, 17)
-    assert run(gpu) == run(Rig(folder("llama")))
+    assert run(Rig(folder("llama"), device="cuda")) == run(Rig(folder("llama")))

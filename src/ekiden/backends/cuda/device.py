@@ -150,11 +150,13 @@ class Cuda(Operations):
 
 def _multiprocessors() -> int:
     try:
+        torch.ones(1, device="cuda").item()  # only a kernel shows that this build suits the card
         count: int = torch.cuda.get_device_properties(0).multi_processor_count
     except RuntimeError as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
         raise EkidenError(
-            f"PyTorch cannot use the GPU: {error} Install a build of it that suits the driver, "
-            "or use --device cpu."
+            f"PyTorch cannot use the GPU: {reason}. Check that the card is free and that this "
+            "build of PyTorch suits it and its driver, or use --device cpu."
         ) from None
     return count
 
@@ -165,5 +167,6 @@ def _explained(what: str, advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise EkidenError(
-            f"The GPU has too little free memory for {what}. {advice}, or fewer engines on each GPU."
+            f"The GPU has too little free memory for {what}. {advice}, "
+            "or run fewer engines on each GPU."
         ) from None

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import sysconfig
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,6 +49,11 @@ def require() -> list[Gpu]:
         )
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise EkidenError("Triton needs a C compiler. Install gcc, or use --device cpu.")
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        raise EkidenError(
+            "Triton needs Python's headers. Install them (on Debian, python3-dev), "
+            "or use --device cpu."
+        )
     return gpus
 
 

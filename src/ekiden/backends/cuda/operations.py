@@ -18,6 +18,7 @@ from ekiden.backends.cuda.batch import Batch
 from ekiden.backends.cuda.kernels import attention, experts, recurrent, rowwise
 from ekiden.backends.cuda.pools import Pool, Share
 from ekiden.backends.interface import Activation, Array, Weight
+from ekiden.errors import EkidenError
 
 _PIECE_VALUES = 2**24  # of a matrix held in host memory at once
 
@@ -75,6 +76,14 @@ class Operations(Caches[Pool]):
         if key not in self._constants:
             self._constants[key] = torch.from_numpy(values).to(self._device)
         return self._constants[key]
+
+    def attention_cache(self, heads: int, head_dim: int, window: int | None) -> Share:
+        if head_dim > attention.MAX_HEAD_DIM:
+            raise EkidenError(
+                f"This model's head_dim is {head_dim}, but a GPU takes at most "
+                f"{attention.MAX_HEAD_DIM}. Use --device cpu."
+            )
+        return super().attention_cache(heads, head_dim, window)
 
     def _declare(
         self, parts: Sequence[Weight], bias: Array | None, activation: Activation | None = None

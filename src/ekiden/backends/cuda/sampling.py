@@ -39,7 +39,7 @@ def draw(scores: Tensor, wanted: Sequence[tuple[int, Draw]]) -> list[tuple[int, 
     tokens: list[int] = []
     for piece in _pieces(scores, wanted):
         rows, draws = zip(*piece, strict=True)
-        tokens += choose(_rows(scores, rows), draws).tolist()
+        tokens += _choose(_rows(scores, rows), draws).tolist()
     asked = {
         index: (row, tokens[index], top)
         for index, (row, draw) in enumerate(wanted)
@@ -49,7 +49,7 @@ def draw(scores: Tensor, wanted: Sequence[tuple[int, Draw]]) -> list[tuple[int, 
     return [(token, logprobs.get(index)) for index, token in enumerate(tokens)]
 
 
-def choose(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     """One token for each row, still on the device."""
     scores = _finite(scores)
     for row, draw in enumerate(draws):
@@ -82,7 +82,7 @@ def _bounded(values: Tensor) -> Tensor:
 
 
 def _adjust(scores: Tensor, draw: Draw) -> None:
-    """Apply the bias, then the penalties, then the bans, to one row."""
+    """Apply the bias, then the penalties, then the bans and the mask, to one row."""
     sampling = draw.sampling
 
     def add(amounts: dict[int, float]) -> None:
@@ -102,6 +102,12 @@ def _adjust(scores: Tensor, draw: Draw) -> None:
     # A checkpoint may name stop tokens that its own vocabulary lacks.
     if banned := [token for token in draw.banned if 0 <= token < len(scores)]:
         scores.index_fill_(0, torch.tensor(banned, device=scores.device), -torch.inf)
+    if draw.allowed:
+        # A token beyond the mask's end is not allowed.
+        mask = bytearray(draw.allowed.ljust(len(scores) // 8 + 1, b"\0"))
+        packed = torch.frombuffer(mask, dtype=torch.uint8).to(scores.device)
+        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=scores.device) & 1
+        scores.masked_fill_(bits.view(-1)[: len(scores)] == 0, -torch.inf)
 
 
 def _sample(scores: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -29,9 +29,9 @@ class Keeper:
     def __init__(
         self, name: str, plan: Plan, needs: Needs, report: Callable[[Report], None]
     ) -> None:
-        options = replace(
-            plan.workers[name], device=plan.workers[name].device if needs.gpus else "cpu"
-        )
+        options = plan.workers[name]
+        if not needs.gpus:  # or `auto` would take a GPU that Ray has promised to another
+            options = replace(options, device="cpu")
         self._assignment = Assignment(name, plan.model, options, plan.cluster_key, *needs)
         self._name = name
         self._needs = needs

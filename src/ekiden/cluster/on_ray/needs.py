@@ -20,7 +20,7 @@ class Needs(NamedTuple):
 def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Resources) -> Needs:
     """`nodes` has each live node's resources, and `free` what nobody has reserved of them all."""
     least = options.threads or 1
-    if options.device != "cpu" and _room(Needs(least, 1), nodes, free) >= workers:
+    if options.may_use_gpu and _room(Needs(least, 1), nodes, free) >= workers:
         return Needs(least, 1)
     needs = Needs(least, int(options.device == "cuda"))
     if (room := _room(needs, nodes, free)) < workers:

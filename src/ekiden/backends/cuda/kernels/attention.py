@@ -8,6 +8,8 @@ from torch import Tensor
 from ekiden.backends.cuda.batch import RUN_ROWS, Batch
 from ekiden.backends.cuda.pools import Share, locate
 
+MAX_HEAD_DIM = 256  # a wider tile would not fit in shared memory
+
 _MAX_SPLITS = 32
 _LEAST_TILE = 16  # that tl.dot takes
 _WRITE_ROWS = 16
@@ -96,7 +98,7 @@ def attend(
 
 def _tile(columns: int, dtype: torch.dtype) -> tuple[int, int]:
     """Queries and keys at once, within the 99 KiB of shared memory that the smallest cards have."""
-    if dtype == torch.float32 or columns > 256:
+    if dtype == torch.float32:
         return _LEAST_TILE, _LEAST_TILE
     return 64, 64 if columns <= 128 else 32
 

@@ -1,0 +1,127 @@
+"""What only a GPU would otherwise reach: graphs, the cache's size, and pools of many gigabytes."""
+
+import numpy as np
+import pytest
+
+from ekiden.backends.interface import Weight
+from ekiden.engine.runner import Runner
+from ekiden.errors import EkidenError
+from ekiden.options import Options
+from ekiden.protocol.steps import Slice, Table
+from tests.support import tiny_models
+from tests.support.passes import Rig, error, random_tokens, read_block
+
+GIB = 2**30
+HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "mamba_n_heads": 2,
+    "mamba_d_head": 64,
+    "intermediate_size": 32,
+    "position_embedding_type": "rope",
+}
+
+
+@pytest.fixture
+def device():
+    from ekiden.backends.cuda import device
+
+    return device
+
+
+@pytest.fixture
+def folder(device, monkeypatch):
+    """A model, which will load on what passes for a card with 80 GiB free beside 10 of weights."""
+    from tests.support import graphs
+
+    path, make = tiny_models.cached("granitemoehybrid", **HYBRID), device.Cuda.__init__
+
+    def make_real(self, *arguments):
+        make(self, *arguments)
+        self._real = True
+
+    graphs.install(monkeypatch, free_bytes=80 * GIB, weight_bytes=10 * GIB, peak_bytes=11 * GIB)
+    monkeypatch.setattr(device.Cuda, "__init__", make_real)
+    monkeypatch.setattr(device.Cuda, "max_rows", 8)
+    monkeypatch.setattr(device, "_GRAPH_ROWS", (1, 4))
+    return path
+
+
+def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(folder):
+    rig, tokens = Rig(folder, tokens=64, device="cuda"), [random_tokens(7, s) for s in (0, 1)]
+    rig.runner._device._model = None  # so that nothing but a graph can run
+    first, second = map(rig.sequence, tokens)
+    rig.run((first, 1))
+    rig.run((first, 2), (second, 1))
+    rig.run((second, 4))
+    rig.run((second, 2), (first, 1))
+    rig.run((first, 3))
+    for sequence in (first, second):
+        assert error(sequence.scores, folder, sequence.tokens) < 1e-3
+    for pool, *held in zip(rig.pools, first.blocks, second.blocks, strict=True):
+        written = {b for b in range(pool.shape[0]) if (read_block(pool, b) != 0xFF).any()}
+        assert written == {*held[0], *held[1]}
+
+
+def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(folder):
+    runner = Runner(folder, Options(device="cuda"))
+    assert runner.spare_bytes(None) == (72 - 2) * GIB
+    assert runner.spare_bytes(40 * GIB) == (40 - 0.75 - 10 - 2) * GIB
+    with pytest.raises(EkidenError, match=r"weights take 10.0 GiB.*no GPU memory for a cache"):
+        runner.spare_bytes(12 * GIB)
+
+
+def test_a_cache_that_does_not_fit_names_its_flag(folder, monkeypatch):
+    import torch
+
+    def full(*arguments, **keywords):
+        raise torch.OutOfMemoryError
+
+    runner = Runner(folder, Options(device="cuda"))
+    monkeypatch.setattr(torch, "zeros", full)
+    with pytest.raises(EkidenError, match="Lower --kv-cache-memory-bytes"):
+        runner.allocate([1, 1])
+
+
+def test_a_head_too_wide_for_shared_memory_is_refused(device):
+    with pytest.raises(EkidenError, match=r"head_dim is 512.*--device cpu"):
+        device.Cuda(16, "bfloat16", 1).attention_cache(1, 512, None)
+
+
+def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypatch, tmp_path):
+    import torch
+
+    x = np.random.default_rng(0).standard_normal((18, 16), np.float32)
+    x.tofile(tmp_path / "x")
+    ops = device.Cuda(32, "float16", 1)
+    table = ops.matrix([Weight(tmp_path / "x", 0, "float32", x.shape)])
+    caches = (
+        ops.attention_cache(1, 16, None),
+        ops.convolution_cache(16, 2),
+        ops.scan_cache(1, 16, 16),
+    )
+    taps, bias, rates = (ops.constant(v) for v in (x[:2], x[2], -abs(x[:16])))
+
+    def model():
+        y = ops.embed(table, 1.0)
+        y = ops.convolve(ops.attend(y, y, y, caches[0], 0.25), taps, bias, caches[1])
+        return ops.outputs(ops.selective_scan(y, y.abs(), rates, y, y, bias, caches[2]))
+
+    ops.load("", str)
+    monkeypatch.setattr(torch, "zeros", torch.empty)  # pages that nothing touches cost nothing
+    last = [2**31 // pool.block_values + 1 for pool in ops._ordered_pools()]
+    try:
+        pools = ops.allocate([block + 1 for block in last])
+    except RuntimeError:
+        pytest.skip("needs 12 GiB of address space")
+    ops.prepare(model)
+
+    def run(blocks):
+        tables = tuple(Table(0, (block,)) for block in blocks)
+        ops.forward([Slice(tuple(range(17)), 0, tables)], [])
+        result = ops.forward([Slice((17,), 17, tables)], [0])
+        return result.tolist(), read_block(pools[1], blocks[1]).tolist()
+
+    assert run(last) == run([0, 0])
