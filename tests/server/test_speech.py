@@ -26,6 +26,10 @@ QUESTION = [{"role": "user", "content": "What is a relay race?"}]
 SPOKEN = {"modalities": ["text", "audio"], "temperature": 0, "max_tokens": 16}
 ENDLESS = SPOKEN | {"messages": QUESTION, "stream": True, "max_tokens": 4000, "ignore_eos": True}
 LONG_TEXT = "The sash goes from one runner to the next, all the way up the mountain. " * 50
+STRAY_OUTPUT = """import sys
+if "ekiden.pipeline" in sys.orig_argv:
+    print("A stray line", "x" * 2**17, "and half of one", sep="\\n", end="", flush=True)
+"""
 
 # What is sent, and what a person would say for it where that differs.
 SENTENCES = [
@@ -53,11 +57,14 @@ def speaking(tmp_path_factory):
     # A fixed number of listeners, so that no test depends on this machine's speed.
     path = tmp_path_factory.mktemp("speech") / "pipeline.toml"
     path.write_text("version = 1\nmax_listeners = 2\n")
+    (path.parent / "sitecustomize.py").write_text(STRAY_OUTPUT)
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(path.parent), os.getenv("PYTHONPATH")]))}
     flags = ("--prefill", 1, "--decode", 1, "--min-remote-prefill-tokens", 0, *SMALL_CACHE)
-    with Server("--voice", VOICE, "--pipeline", path, *flags) as server:
+    with Server("--voice", VOICE, "--pipeline", path, *flags, env=env) as server:
         yield server
         assert "Traceback" not in server.output, server.output
         server.descendants()
+        os.kill(stage_of(server)["pid"], signal.SIGSTOP)  # deaf to its closed pipe
         server.process.kill()
         server.wait_gone()  # the stage cannot outlive the server
 

@@ -1,9 +1,7 @@
 """An engine process on this host."""
 
 import asyncio
-import os
 import signal
-import sys
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,6 +9,7 @@ import msgspec
 
 from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
+from ekiden.processes import describe_exit, spawn
 from ekiden.wire import addresses
 
 T = TypeVar("T")
@@ -61,17 +60,6 @@ class Child:
                 self._process.stdin.close()
 
 
-async def spawn(module: str, **environment: str) -> asyncio.subprocess.Process:
-    # In a session of its own, so that Ctrl-C reaches us alone and we choose how it ends.
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", module),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **environment},
-        start_new_session=True,
-    )
-
-
 async def receive(
     process: asyncio.subprocess.Process, decoder: msgspec.json.Decoder[T]
 ) -> T | None:
@@ -84,7 +72,3 @@ async def receive(
         with suppress(ValueError, msgspec.DecodeError):  # too long a line, or not ours
             return decoder.decode(await process.stdout.readline())
     return None
-
-
-def describe_exit(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

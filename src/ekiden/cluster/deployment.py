@@ -20,11 +20,11 @@ from ekiden.server.tokenizer import Tokenizer
 def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
     """Do what blocks, such as a download. Entering the result starts the workers."""
     catalog.check(options.connector, options.kv_store)
-    stage = plan_stage(options)
     if options.ray_address is not None:
         extras.require("ray", "ray")
-        return _with_speech(engines.deploy(options), stage, options)
+        return _with_speech(engines.deploy(options), plan_stage(options), options)
     options = choose_device(options)  # before a download that could be for nothing
+    stage = plan_stage(options)
     folder = fetch(options.model)
     workers = local.deploy(leave_cores(options, stage), folder, Tokenizer(folder))
     return _with_speech(workers, stage, options)

@@ -13,12 +13,12 @@ from ekiden.pipeline.config import read_pipeline
 from ekiden.pipeline.messages import Setup
 from ekiden.pipeline.stage import Stage
 from ekiden.pipeline.weights import find_weights
+from ekiden.processes import FROZEN_TIMEOUTS
 from ekiden.server.fleet import Fleet
 from ekiden.server.speech import Speech
 from ekiden.server.tokenizer import Tokenizer
 
 MAX_DEFAULT_THREADS = 4  # a window is small, so more would mostly wait for each other
-FROZEN_TIMEOUTS = 3  # a step that is late by this many worker timeouts ends its process
 
 log = logging.getLogger(__name__)
 

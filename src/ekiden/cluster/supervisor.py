@@ -12,12 +12,10 @@ from msgspec.structs import replace
 
 from ekiden.errors import EkidenError
 from ekiden.options import PORTS_PER_ENGINE, Options
+from ekiden.processes import FROZEN_TIMEOUTS, BackOff
 from ekiden.server.fleet import Fleet
 from ekiden.server.links import WorkerLink
 
-BACK_OFF_SECONDS = (0.1, 30.0)  # the first wait, doubled up to the second
-STABLE_SECONDS = 10.0  # an engine that lasted this long starts the back-off afresh
-FROZEN_TIMEOUTS = 3  # an engine that is out of reach for this many worker timeouts is replaced
 # A restart may take this many times as long as the first start, and this many worker timeouts more.
 RESTART_ALLOWANCE = (3, 12)
 REACH_SECONDS = 15.0  # for the first link to an engine that listens
@@ -104,18 +102,16 @@ class _Supervisor:
             ) from None
 
     async def keep_running(self) -> None:
-        wait = BACK_OFF_SECONDS[0]
+        back_off = BackOff()
         while True:
             started = time.monotonic()
             ending = await self._watch()
             self._listening.clear()
             await self._engine.kill()
-            if time.monotonic() - started > STABLE_SECONDS:
-                wait = BACK_OFF_SECONDS[0]
+            back_off.ended(started)
             log.warning("%s %s. Restarting it.", self._member.name, ending)
             while not self._listening.is_set():
-                await asyncio.sleep(wait)
-                wait = min(2 * wait, BACK_OFF_SECONDS[1])
+                await back_off.wait()
                 await self._try_restart()
 
     async def _try_restart(self) -> None:

@@ -1,9 +1,7 @@
 """An engine process. It lives until its standard input closes, so it cannot outlive its parent."""
 
-import ctypes
 import logging
 import os
-import signal
 import sys
 import threading
 
@@ -11,8 +9,7 @@ import msgspec
 
 from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
-
-_PR_SET_PDEATHSIG = 1
+from ekiden.processes import die_with_parent, take_output
 
 
 def main() -> None:
@@ -20,14 +17,12 @@ def main() -> None:
     if not line:
         return
     launch = msgspec.json.decode(line, type=Launch)
-    if sys.platform == "linux":  # a frozen engine would never see its input close
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.basicConfig(
         format=f"%(asctime)s %(levelname)s {launch.name}: %(message)s", datefmt="%X"
     )
-    to_parent = os.dup(1)
-    os.dup2(2, 1)  # whatever a library prints must not reach the parent as our answer
+    to_parent = take_output()
     answered = False
 
     def answer(launched: Launched) -> None:

@@ -8,12 +8,14 @@ import threading
 from ekiden.errors import EkidenError
 from ekiden.pipeline import messages
 from ekiden.pipeline.messages import FromStage, Ready, Setup, Step, ToStage, Unable
+from ekiden.processes import die_with_parent, take_output
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s speech: %(message)s", datefmt="%X")
-    to_parent = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not reach the parent as our answer
+    die_with_parent()
+    to_parent = os.fdopen(take_output(), "wb")
+    to_parent.write(b"\n" + messages.GREETING)
     inbox: queue.Queue[ToStage] = queue.Queue(1)  # the parent awaits each answer
     threading.Thread(target=_listen, args=(inbox,), daemon=True).start()
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 from ekiden.pipeline.config import Pipeline
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+GREETING = b"ekiden stage\n"  # the line after which a stage's output is all messages
 HEADER_BYTES = 4
 SAMPLE_BYTES = 4  # audio is mono float32
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +12,8 @@ from ekiden.errors import EkidenError
 from ekiden.pipeline import messages
 from ekiden.pipeline.events import Event, Lost
 from ekiden.pipeline.messages import FromStage, Ready, Setup, ToStage, Unable
+from ekiden.processes import BackOff, describe_exit, spawn
 
-BACK_OFF_SECONDS = (0.1, 30.0)  # the first wait, doubled up to the second
-STABLE_SECONDS = 10.0  # a process that lasted this long starts the back-off afresh
 START_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
@@ -31,17 +28,10 @@ class StageProcess:
 
     async def start(self) -> None:
         """Returns once the stage can speak. Raises EkidenError if it never will."""
-        # In a session of its own, so that Ctrl-C reaches us alone and we choose how it ends.
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "ekiden.pipeline"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,
-        )
+        self._process = await spawn("ekiden.pipeline")
         self.send(self._setup)
         try:
-            answer = await asyncio.wait_for(self._receive(), START_SECONDS)
+            answer = await asyncio.wait_for(self._first_answer(), START_SECONDS)
         except TimeoutError:
             answer = None
         if isinstance(answer, Unable):
@@ -51,18 +41,16 @@ class StageProcess:
         self._tell(answer)
 
     async def keep_running(self) -> None:
-        wait = BACK_OFF_SECONDS[0]
+        back_off = BackOff()
         while True:
             started = time.monotonic()
             while (message := await self._receive()) and not isinstance(message, Unable):
                 self._tell(message)
             self._tell(Lost())
             log.warning("The speech stage %s. Restarting it.", await self.stop())
-            if time.monotonic() - started > STABLE_SECONDS:
-                wait = BACK_OFF_SECONDS[0]
+            back_off.ended(started)
             while self._process is None:
-                await asyncio.sleep(wait)
-                wait = min(2 * wait, BACK_OFF_SECONDS[1])
+                await back_off.wait()
                 try:
                     await self.start()
                 except (EkidenError, OSError) as error:
@@ -92,7 +80,17 @@ class StageProcess:
         await process.stdout.read()  # asyncio reports no exit while a pipe is left unread
         code = await process.wait()
         self._process = None
-        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        return describe_exit(code)
+
+    async def _first_answer(self) -> FromStage | None:
+        """Something may print before the stage can redirect its output, such as `sitecustomize`."""
+        assert self._process is not None
+        assert self._process.stdout is not None
+        while not self._process.stdout.at_eof():
+            with suppress(ValueError):  # too long a line
+                if await self._process.stdout.readline() == messages.GREETING:
+                    return await self._receive()
+        return None
 
     async def _receive(self) -> FromStage | None:
         assert self._process is not None

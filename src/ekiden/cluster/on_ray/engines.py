@@ -8,12 +8,13 @@ from os.path import abspath, expanduser, isdir
 
 import msgspec
 
-from ekiden.cluster.child import describe_exit, receive, spawn
+from ekiden.cluster.child import receive
 from ekiden.cluster.on_ray.messages import Connected, Ended, Listening, Plan, Refused, Report, Start
 from ekiden.cluster.remote import borrow_tokenizer
 from ekiden.cluster.supervisor import roster, supervise
 from ekiden.errors import EkidenError
 from ekiden.options import Options
+from ekiden.processes import describe_exit, spawn
 from ekiden.server.frontend import Frontend
 from ekiden.wire.keys import cluster_key
 

@@ -17,6 +17,7 @@ from ekiden.cluster.on_ray.keeper import Keeper
 from ekiden.cluster.on_ray.messages import Connected, Plan, Refused, Report, Start
 from ekiden.cluster.on_ray.needs import Needs, choose
 from ekiden.errors import EkidenError
+from ekiden.processes import take_output
 from ekiden.wire import addresses
 
 DIAL_SECONDS = 5.0
@@ -31,8 +32,7 @@ def main() -> None:
     if not line:
         return
     plan = msgspec.json.decode(line, type=Plan)
-    to_parent = os.dup(1)
-    os.dup2(2, 1)  # whatever Ray prints must not reach the parent as a report
+    to_parent = take_output()
 
     def report(message: Report) -> None:
         if isinstance(message, Refused):
