@@ -14,7 +14,6 @@ _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 # Settings with one value that describes what we do anyway.
 _FIXED: dict[str, object] = {
     "kv_load_failure_policy": "recompute",
-    "kv_buffer_device": "cpu",
     "enable_permute_local_kv": False,
     f"{_EXTRA}.backends": ["UCX"],
     f"{_EXTRA}.bidirectional_kv_xfer": False,
@@ -54,6 +53,11 @@ class _Reading:
             self.refused.append(f"{where}kv_role (use {', '.join(_ROLES)})")
         elif role != "kv_both":  # which every engine is
             self._set("role", _ROLES[role], f"{where}kv_role")
+        device = keys.pop("kv_buffer_device", "cpu")  # every read lands in host memory first
+        if device == "cuda":
+            self._set("device", device, f"{where}kv_buffer_device")
+        elif device != "cpu":
+            self.refused.append(f"{where}kv_buffer_device (use cpu, cuda)")
         if (key := f"{_EXTRA}.kv_lease_duration") in keys:
             self._set("lease_seconds", keys.pop(key), where + key)
         for key, value in keys.items():

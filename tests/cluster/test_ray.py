@@ -166,6 +166,13 @@ def test_a_node_without_the_model_gets_one_line(cluster):
 
 
 @pytest.mark.slow
+def test_a_node_checks_its_connectors_before_it_fetches_the_model(cluster):
+    line = complaint(serve(cluster, "--connector", "pigeon", model="/no/such/model"))
+    assert re.search(r"on the Ray node 192.0.2.\d: There is no connector called 'pigeon'", line)
+    wait_cleared(cluster.head, cluster.other)
+
+
+@pytest.mark.slow
 def test_a_node_without_ekiden_gets_one_line(cluster, tmp_path):
     (tmp_path / "ekiden.py").write_text("raise ModuleNotFoundError('ekiden')")
     cluster.start(cluster.other, "--num-cpus=8", env={"PYTHONPATH": str(tmp_path)})

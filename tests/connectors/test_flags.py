@@ -40,6 +40,7 @@ def config(value):
         (["--kv-store", "redis://:hunter2@host:70000"], "a port from"),
         (["--kv-store", "redis://:hunter2@host/first"], "database number"),
         (["--kv-store", "redis://:hunter2@host?ttl=0"], "needs a ttl"),
+        (["--kv-store", "redis://:hunter2@host?ttl=0", "--ray-address", "auto"], "needs a ttl"),
         (["--kv-store", "memory://", "--no-enable-prefix-caching"], "keeps prefixes"),
         (["--kv-transfer-config", "{'a': 1}"], "not valid JSON"),
         (["--kv-transfer-config", "[" * 100_000], "not valid JSON"),
@@ -50,6 +51,8 @@ def config(value):
         (config(NIXL | {"kv_port": 1, EXTRA: {"num_threads": 4}}), f"kv_port; {EXTRA}.num_threads"),
         (config(NIXL | {"kv_load_failure_policy": "fail"}), 'only "recompute"'),
         (config(NIXL | {EXTRA: {"kv_lease_duration": "long"}}), "lease_seconds"),
+        (config(NIXL | {"kv_buffer_device": "tpu"}), "kv_buffer_device (use"),
+        ([*config(NIXL | {"kv_buffer_device": "cuda"}), "--device", "cpu"], "--device disagree"),
         (config(multi()), "must list some"),
         (config(multi(NIXL, NIXL | {"engine_id": "a"})), "connectors[1].engine_id"),
         (config(multi(multi(NIXL))), "connectors[0].kv_connector"),
@@ -75,6 +78,7 @@ def test_vllms_json_sets_the_role_the_connectors_and_the_lease():
     assert make_options(kv_transfer_config=given) == expected
     assert make_options(kv_transfer_config=json.dumps(given)) == expected
     assert make_options(kv_transfer_config=NIXL, role="decode").role == "decode"
+    assert make_options(kv_transfer_config=NIXL | {"kv_buffer_device": "cuda"}).device == "cuda"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="two of these run on Linux only")

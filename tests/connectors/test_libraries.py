@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tests.support.services import need, private_network
 
+ROOT = Path(__file__).parents[2]
 START = """
-import os
+import asyncio, os
+from tests.support.boards import hand_off_between_devices
 from ekiden.plugins._bench import Bench, everything
 from ekiden.plugins import _connector_contract as contract
 """
@@ -16,7 +18,7 @@ from ekiden.plugins import _connector_contract as contract
 
 def run(script, **env):
     command = [sys.executable, "-c", START + script]
-    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stderr
 
@@ -54,3 +56,24 @@ with Bench("mooncake") as bench:
     with private_network():
         Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")  # frees a port at once
         assert "listens on all interfaces" in run(script)
+
+
+def test_nixl_registers_a_gpus_memory_and_reads_it_in_place():
+    need("nixl")
+    script = """
+import pytest
+from nixl_cu13 import _bindings
+from ekiden import EkidenError
+with pytest.raises(EkidenError, match="To reach a GPU"):  # it can tell that this is host memory
+    asyncio.run(hand_off_between_devices("nixl"))
+_bindings.VRAM_SEG = _bindings.DRAM_SEG  # it still checks each read's device number
+asyncio.run(hand_off_between_devices("nixl"))
+"""
+    with private_network():
+        assert "VRAM memory is detected as host" in run(script)
+
+
+def test_mooncake_moves_blocks_between_gpus_and_hosts():
+    need("mooncake")
+    with private_network():
+        run("asyncio.run(hand_off_between_devices('mooncake'))")

@@ -1,87 +1,17 @@
 """A core's commands, carried out on real stores that are healthy, damaged, hung and down."""
 
 import asyncio
-import itertools
 import signal
 import threading
 
-import numpy as np
 import pytest
 
-from ekiden.connectors.base import Setup
 from ekiden.connectors.stores import client
 from ekiden.connectors.stores.memory import MemoryStore
-from ekiden.connectors.switchboard import Switchboard
-from ekiden.protocol.events import Cancel, Entry, Fetch, Lookup, Save
+from ekiden.protocol.events import Cancel, Fetch, Lookup, Span
+from tests.support.boards import Board, blocks, play
 from tests.support.servers import free_port
 from tests.support.services import mooncake_master, private_network, redis_server
-
-BLOCKS = 600  # more than two batches
-
-
-class Board:
-    def __init__(self, *urls):
-        rng = np.random.default_rng(0)
-        self.pools = [rng.integers(1, 256, (BLOCKS, 512), np.uint8) for _ in range(2)]
-        self.truth = [pool.copy() for pool in self.pools]
-        self._serials, self._replies = itertools.count(), {}
-        setup = Setup(
-            pools=self.pools,
-            host="127.0.0.1",
-            advertised_host="127.0.0.1",
-            cluster_key=b"key",
-            report=None,
-        )
-        self.switchboard = Switchboard((), urls, setup, self._report)
-        self.name = self.switchboard.stores[0]
-
-    def _report(self, event):
-        self._replies[event.op].set_result(event)  # raises if it is reported twice
-
-    def begin(self, kind, *fields):
-        op = next(self._serials)
-        self._replies[op] = reply = asyncio.get_running_loop().create_future()
-        self.switchboard.obey(kind(op, *fields))
-        return op, reply
-
-    async def has(self, entries, store=None):
-        keys = tuple((entry.group, entry.key) for entry in entries)
-        return (await self.begin(Lookup, store or self.name, keys)[1]).present
-
-    async def save(self, entries):
-        await self.begin(Save, self.switchboard.stores, entries)[1]
-
-    async def saved(self, entries, store=None):
-        async with asyncio.timeout(30):
-            while not all(await self.has(entries, store)):
-                await self.save(entries)
-                await asyncio.sleep(0.05)
-
-    async def fetch(self, entries):
-        for pool in self.pools:
-            pool.fill(0)
-        ok = (await self.begin(Fetch, self.name, entries)[1]).ok
-        for entry in entries if ok else ():
-            assert (self.pools[entry.group] == self.truth[entry.group])[entry.block].all()
-        for pool, truth in zip(self.pools, self.truth, strict=True):
-            pool[:] = truth
-        return ok
-
-
-def blocks(count=BLOCKS, groups=(0,), name=b""):
-    return tuple(Entry(g, name + b"%d" % i, i) for g in groups for i in range(count))
-
-
-def play(story, *urls):
-    async def main():
-        board = Board(*urls)
-        try:
-            await board.switchboard.greet()
-            await story(board)
-        finally:
-            await board.switchboard.close()
-
-    asyncio.run(main())
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +19,8 @@ def short_rests(monkeypatch):
     monkeypatch.setattr(client, "REST_SECONDS", 0.5)
 
 
-def test_groups_that_share_a_key_keep_their_own_bytes_and_blocks_are_free_once_settled(tmp_path):
+@pytest.mark.parametrize("gpus", [(None, None), (0, None), (None, 0)], ids=str)
+def test_groups_that_share_a_key_keep_their_bytes_and_blocks_are_free_once_settled(gpus, tmp_path):
     async def save(board):
         await board.save(blocks(groups=(0, 1)))
         board.pools[0].fill(0)
@@ -99,8 +30,8 @@ def test_groups_that_share_a_key_keep_their_own_bytes_and_blocks_are_free_once_s
         assert await board.fetch(blocks(groups=(0, 1)))
         assert not await board.fetch(blocks(1, name=b"new"))
 
-    play(save, tmp_path.as_uri())
-    play(load, tmp_path.as_uri())
+    play(save, tmp_path.as_uri(), gpu=gpus[0])
+    play(load, tmp_path.as_uri(), gpu=gpus[1])
 
 
 DAMAGE = {
@@ -230,3 +161,28 @@ def test_saves_beyond_the_budget_are_dropped_for_the_slow_store_only(monkeypatch
 
     play(story, "memory://", tmp_path.as_uri())
     assert caplog.messages == ["The memory store takes saves too slowly, so some are dropped."]
+
+
+def test_a_save_that_cannot_be_copied_gives_its_budget_back(monkeypatch, caplog):
+    monkeypatch.setattr(client, "MAX_UNSAVED_BYTES", 8 * 512)
+
+    async def story(board):
+        with monkeypatch.context() as patch:
+            patch.setattr(board.cards[0], "buffer", lambda size: bytearray(2**62))
+            await board.save(blocks(8))
+        await board.saved(blocks(8))
+
+    play(story, "memory://", gpu=0)
+    assert ["cannot be copied (MemoryError)" in message for message in caplog.messages] == [True]
+
+
+def test_each_tcp_port_that_cannot_be_reached_gets_one_warning(caplog):
+    async def story(board):
+        peers = [Board(), Board()]
+        for peer in peers:
+            await peer.switchboard.close()
+        for peer in peers * 2:
+            assert not (await board.begin_read(peer, Span(0, (0,), (0,)))).ok
+
+    play(story)
+    assert ["--engine-port" in message for message in caplog.messages] == [True, True]

@@ -125,6 +125,14 @@ def test_blocks_are_saved_only_once_they_have_arrived_and_only_to_nearer_stores(
     rig.assert_served(request, file=2 * BLOCK, tcp=3 * BLOCK)
 
 
+def test_what_a_connector_brings_is_saved_to_a_store_of_the_same_name():
+    rig = StoreRig(DENSE)
+    rig.prefiller = rig.start("P", endpoints={"memory": b"P"})
+    rig.decoder = rig.start("D", endpoints={"memory": b"D"}, stores=STORES)
+    rig.assert_served(rig.submit_with_ticket(5 * BLOCK + 1), memory=5 * BLOCK)
+    assert [len(rig.shelves[store]) for store in STORES] == [6, 6]  # one is the answer's
+
+
 def test_a_hang_up_with_a_load_and_a_save_pending_strands_nothing():
     rig = StoreRig(DENSE, file=2)
     rig.hold(Transfer, Save)

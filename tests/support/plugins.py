@@ -42,6 +42,17 @@ class Tripwire:
             connector.close()
 
 
+class Relay:
+    """Counts on what the guide says of the pools."""
+
+    def __init__(self, setup):
+        assert setup.pools
+        assert all(pool.flags.c_contiguous and pool.dtype == "uint8" for pool in setup.pools)
+        real = catalog.open_connector("tcp", setup)
+        self.endpoint, self.close = real.endpoint, real.close
+        self.start, self.cancel = real.start, real.cancel
+
+
 class Hasty:
     """Takes a cancel for a fence, which is the mistake that the contract is there to find."""
 

@@ -49,7 +49,7 @@ def is_alive(process):
 class Server:
     """`with Server("--prefill", 1, "--decode", 1) as server:` is ready inside, and gone after.
 
-    With a `host` from `namespaces`, it runs there.
+    With a `host` from `namespaces`, it runs there. `under` is a command to run it with.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.namespaces import IP
 from tests.support.servers import free_port, wait_for
 
 _CLONE_NEWNET = 0x40000000
@@ -36,10 +37,10 @@ def need(*extras):
 def private_network():
     """Move this thread, and whatever it starts, to a network that has only a loopback.
 
-    Mooncake listens on every interface, and UCX looks at them all.
+    Mooncake listens on every interface, and UCX looks at them all. Unlike a `namespaces.Host`,
+    this takes the test along, so that it can reach any port.
     """
-    ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    if sys.platform != "linux" or ip is None:
+    if sys.platform != "linux" or IP is None:
         pytest.skip("a private network needs Linux and iproute2")
     libc = ctypes.CDLL(None)
     with open("/proc/thread-self/ns/net") as home:
@@ -47,7 +48,7 @@ def private_network():
         if libc.setns(home.fileno(), _CLONE_NEWNET) or libc.unshare(_CLONE_NEWNET):
             pytest.skip("a private network needs root, or `unshare -rn`")
         try:
-            subprocess.run([ip, "link", "set", "lo", "up"], check=True)
+            subprocess.run([IP, "link", "set", "lo", "up"], check=True)
             yield
         finally:
             assert libc.setns(home.fileno(), _CLONE_NEWNET) == 0
@@ -99,6 +100,7 @@ def install_plugins(folder):
     (info / "entry_points.txt").write_text(
         "[ekiden.connectors]\n"
         "tripwire = relay_plugins:Tripwire\n"
+        "relay = relay_plugins:Relay\n"
         "hasty = relay_plugins:Hasty\n"
         "[ekiden.stores]\n"
         "shelf = relay_plugins:Shelf\n"

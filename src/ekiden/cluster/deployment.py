@@ -10,6 +10,7 @@ from ekiden.cluster.on_ray import engines
 from ekiden.cluster.resources import choose_device
 from ekiden.cluster.speech import leave_cores, plan_stage, run_speech
 from ekiden.connectors import catalog
+from ekiden.connectors.stores import urls
 from ekiden.models.hub import fetch
 from ekiden.options import Options
 from ekiden.pipeline.messages import Setup
@@ -19,10 +20,12 @@ from ekiden.server.tokenizer import Tokenizer
 
 def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
     """Do what blocks, such as a download. Entering the result starts the workers."""
-    catalog.check(options.connector, options.kv_store)
     if options.ray_address is not None:
         extras.require("ray", "ray")
+        for url in options.kv_store:  # the nodes check the rest, as this host may run no engine
+            urls.check(url)
         return _with_speech(engines.deploy(options), plan_stage(options), options)
+    catalog.check(options.connector, options.kv_store)
     options = choose_device(options)  # before a download that could be for nothing
     stage = plan_stage(options)
     folder = fetch(options.model)

@@ -12,10 +12,9 @@ from ekiden.protocol.events import Settled, Stuck, Transfer
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    pools: Sequence[NDArray[np.uint8]]  # for each group: [blocks, block bytes], contiguous
+    pools: Sequence[NDArray[np.uint8]]  # for each group: [blocks, block bytes], in host memory
     host: str  # to listen on
     advertised_host: str  # by which peers reach that
-    tcp_port: int = 0  # set aside for the tcp connector; 0 is any
     cluster_key: bytes = field(repr=False)
     report: Callable[[Settled | Stuck], None]  # may be called from any thread
 

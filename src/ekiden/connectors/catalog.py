@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ekiden.connectors.base import Connector, Setup, Store
 
 FALLBACK = "tcp"  # every engine runs it, so any two have a connector in common
+REACH_GPUS = ("tcp", "nixl")  # these take `pools` of any kind, in place of their `Setup`'s
 
 _OURS = {
     "ekiden.connectors": {
@@ -42,8 +43,9 @@ def check(connectors: Sequence[str], stores: Sequence[str]) -> None:
         urls.check(url)
 
 
-def open_connector(name: str, setup: "Setup") -> "Connector":
-    connector: Connector = _load(_locate("ekiden.connectors", name, "connector"))(setup)
+def open_connector(name: str, setup: "Setup", **private: object) -> "Connector":
+    factory = _load(_locate("ekiden.connectors", name, "connector"))
+    connector: Connector = factory(setup, **private)
     return connector
 
 

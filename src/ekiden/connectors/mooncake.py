@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def connect(setup: Setup) -> Connector:
     library = _Mooncake(setup.advertised_host)
     warn_of_listeners("this engine's cache")
-    return StagedConnector(setup, library)
+    return StagedConnector(library, setup.pools, setup.report)
 
 
 def load(module: str) -> ModuleType:
@@ -49,6 +49,8 @@ def protocol() -> str:
 
 
 class _Mooncake:
+    """The extra's build cannot reach a GPU's memory, so it is only ever given the host's."""
+
     name = "mooncake"
 
     def __init__(self, host: str) -> None:
@@ -60,7 +62,7 @@ class _Mooncake:
         )
         self._lives: dict[str, tuple[str, int]] = {}  # by address: the last start, and its number
 
-    def register(self, address: int, size: int) -> None:
+    def register(self, address: int, size: int, gpu: int | None = None) -> None:
         if self._engine.register_memory(address, size):
             raise EkidenError(f"Mooncake cannot register {size:,} bytes of memory.")
 
@@ -71,7 +73,9 @@ class _Mooncake:
         return self._address.encode()
 
     @contextmanager
-    def reading(self, peer: bytes, reads: list[Read]) -> Iterator[Callable[[], bool]]:
+    def reading(
+        self, peer: bytes, reads: list[Read], gpu: int | None
+    ) -> Iterator[Callable[[], bool]]:
         # One batch for each read, since the only call that does not spin sees a batch's first.
         engine, segment = self._engine, self._segment(peer)
         batches: list[int] = []

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
@@ -14,6 +14,7 @@ import psutil
 
 from ekiden.connectors.base import Connector, Setup
 from ekiden.connectors.catalog import nixl_package
+from ekiden.connectors.regions import Pool, place
 from ekiden.connectors.staged import MAX_LANES, Read, StagedConnector
 from ekiden.errors import EkidenError
 from ekiden.wire import addresses
@@ -24,20 +25,24 @@ MAX_KNOWN_PEERS = 4 * MAX_LANES
 log = logging.getLogger(__name__)
 
 
-def connect(setup: Setup) -> Connector:
+def connect(setup: Setup, pools: Sequence[Pool] = ()) -> Connector:
+    pools = pools or setup.pools
+    on_gpu = place(pools[0])[1] is not None
     if addresses.is_loopback(setup.host) and "UCX_NET_DEVICES" not in os.environ:
         os.environ["UCX_NET_DEVICES"] = _loopback_device()
         # Over tcp alone, a reader that dies can make UCX abort the process that it was reading.
-        os.environ.setdefault("UCX_TLS", "sm,tcp")
+        os.environ.setdefault("UCX_TLS", "sm,tcp,cuda" if on_gpu else "sm,tcp")
     elif not addresses.is_loopback(setup.host):
         log.warning(
             "NIXL lets whoever reaches its ports read and write this engine's cache, with no "
             "authentication. Use it on a trusted network, and choose that with UCX_NET_DEVICES."
         )
     try:
-        return StagedConnector(setup, _Nixl())
+        return StagedConnector(_Nixl(), pools, setup.report)
     except Exception as error:
         advice = "Check the UCX_* variables, and that its version is the `nixl` extra's."
+        if on_gpu:
+            advice += " To reach a GPU, it needs `cuda` in UCX_TLS, and a driver for its CUDA."
         raise EkidenError(f"NIXL cannot start: {error}. {advice}") from None
 
 
@@ -65,28 +70,34 @@ class _Nixl:
         self._lock = threading.Lock()
         self._idle_peers: dict[bytes, bytes] = {}  # metadata to name, least recently used first
 
-    def register(self, address: int, size: int) -> None:
-        self._agent.registerMem(self._region(address, size))
+    def register(self, address: int, size: int, gpu: int | None = None) -> None:
+        self._agent.registerMem(self._region(address, size, gpu))
 
     def unregister(self, address: int, size: int) -> None:
-        self._agent.deregisterMem(self._region(address, size))
+        self._agent.deregisterMem(self._region(address, size, None))
 
     def address(self) -> bytes:
         return bytes(self._agent.getLocalMD())
 
     @contextmanager
-    def reading(self, peer: bytes, reads: list[Read]) -> Iterator[Callable[[], bool]]:
-        agent, nixl = self._agent, self._nixl
-        local = nixl.nixlXferDList(nixl.DRAM_SEG, [(at, size, 0) for at, _, size in reads])
-        remote = nixl.nixlXferDList(nixl.DRAM_SEG, [(at, size, 0) for _, at, size in reads])
+    def reading(
+        self, peer: bytes, reads: list[Read], gpu: int | None
+    ) -> Iterator[Callable[[], bool]]:
+        agent, nixl, handles = self._agent, self._nixl, []
+        # One request reads one kind of memory.
+        requests = [(reads, gpu)] if gpu is None else [(reads[:1], None), (reads[1:], gpu)]
         with self._known(peer) as name:
-            handle = agent.createXferReq(nixl.NIXL_READ, local, remote, name)
             try:
-                agent.postXferReq(handle)
-                yield lambda: agent.getXferStatus(handle) == nixl.NIXL_SUCCESS
+                for some, source in requests:
+                    local = self._list([(at, size) for at, _, size in some], None)
+                    remote = self._list([(at, size) for _, at, size in some], source)
+                    handles.append(agent.createXferReq(nixl.NIXL_READ, local, remote, name))
+                    agent.postXferReq(handles[-1])
+                yield lambda: all(agent.getXferStatus(h) == nixl.NIXL_SUCCESS for h in handles)
             finally:
-                with suppress(Exception):
-                    agent.releaseXferReq(handle)
+                for handle in handles:
+                    with suppress(Exception):
+                        agent.releaseXferReq(handle)
 
     def close(self) -> None:
         self._agent = None
@@ -111,5 +122,11 @@ class _Nixl:
         with suppress(Exception):  # NIXL has already dropped a peer that it saw die
             self._agent.invalidateRemoteMD(name)
 
-    def _region(self, address: int, size: int) -> object:
-        return self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(address, size, 0, "")])
+    def _region(self, address: int, size: int, gpu: int | None) -> object:
+        return self._nixl.nixlRegDList(self._kind(gpu), [(address, size, gpu or 0, "")])
+
+    def _list(self, runs: list[tuple[int, int]], gpu: int | None) -> object:
+        return self._nixl.nixlXferDList(self._kind(gpu), [(*run, gpu or 0) for run in runs])
+
+    def _kind(self, gpu: int | None) -> object:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

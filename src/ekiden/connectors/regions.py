@@ -43,6 +43,10 @@ def region(pool: Pool, start: int, size: int) -> Region:
     return DeviceRegion(pool, start, size)
 
 
+def block_region(pool: Pool, block: int) -> Region:
+    return region(pool, block * pool.shape[1], pool.shape[1])
+
+
 def place(pool: Pool) -> tuple[int, int | None]:
     """The pool's address, and the GPU that it is on."""
     return (pool.ctypes.data, None) if isinstance(pool, np.ndarray) else (pool.address, pool.gpu)

@@ -11,15 +11,15 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from ekiden.connectors.base import Setup
+from ekiden.connectors.failing import FailingPeers
+from ekiden.connectors.regions import Pool, Region, place, region
 from ekiden.protocol.events import Settled, Transfer
 
 STAGING_BYTES = 4 * 2**20
@@ -39,15 +39,20 @@ class Library(Protocol):
 
     name: str
 
-    def register(self, address: int, size: int) -> None: ...
+    def register(self, address: int, size: int, gpu: int | None = None) -> None: ...
 
     def unregister(self, address: int, size: int) -> None: ...
 
     def address(self) -> bytes:
         """What a peer needs to read all that has been registered. No two starts share one."""
 
-    def reading(self, peer: bytes, reads: list[Read]) -> AbstractContextManager[Callable[[], bool]]:
-        """Start the reads, and give a function that says whether all are done."""
+    def reading(
+        self, peer: bytes, reads: list[Read], gpu: int | None
+    ) -> AbstractContextManager[Callable[[], bool]]:
+        """Start the reads, and give a function that says whether all are done.
+
+        The first is of the peer's host memory. The others are of its `gpu`, if it names one.
+        """
 
     def close(self) -> None: ...
 
@@ -56,6 +61,7 @@ class _Endpoint(msgspec.Struct, frozen=True):
     version: Literal[1]
     peer: bytes
     pools: list[tuple[int, int, int]]  # address, blocks, bytes in a block
+    gpu: int | None  # that they are on
     # Read along with the blocks: a dead peer's port or process id may be another engine's by now.
     badge: bytes
     badge_address: int
@@ -64,7 +70,7 @@ class _Endpoint(msgspec.Struct, frozen=True):
 class _Piece(NamedTuple):
     remote: int
     size: int
-    target: NDArray[np.uint8]
+    target: Region
 
 
 class _Staging:
@@ -79,21 +85,27 @@ _retired: list[_Staging] = []
 
 
 class StagedConnector:
-    def __init__(self, setup: Setup, library: Library) -> None:
-        self._setup = setup
+    def __init__(
+        self, library: Library, pools: Sequence[Pool], report: Callable[[Settled], None]
+    ) -> None:
+        self._pools = pools
+        self._report = report
         self._library = library
         self._lock = threading.Lock()
         self._wanted: set[int] = set()
         self._copying: dict[int, bool] = {}  # into the pool right now; True once cancelled
         self._lanes: dict[bytes, deque[Transfer]] = {}  # so that a frozen peer delays no other
         self._spare: list[_Staging] = []
-        self._failing = b""  # the last peer that was warned of
+        self._failing = FailingPeers()
         self._badge = np.frombuffer(secrets.token_bytes(BADGE_BYTES), np.uint8).copy()
-        for array in (*setup.pools, self._badge):
-            library.register(array.ctypes.data, array.nbytes)
-        pools = [(pool.ctypes.data, len(pool), pool.shape[1]) for pool in setup.pools]
+        places = [(place(pool)[0], pool.shape[0], pool.shape[1]) for pool in pools]
+        _, gpu = place(pools[0])
+        for address, blocks, size in places:
+            library.register(address, blocks * size, gpu)
+        badge, badge_address = self._badge.tobytes(), self._badge.ctypes.data
+        library.register(badge_address, BADGE_BYTES)
         self.endpoint = msgspec.msgpack.encode(
-            _Endpoint(1, library.address(), pools, self._badge.tobytes(), self._badge.ctypes.data)
+            _Endpoint(1, library.address(), places, gpu, badge, badge_address)
         )
 
     def start(self, transfer: Transfer) -> None:
@@ -106,7 +118,7 @@ class StagedConnector:
                 self._wanted.add(transfer.op)
                 lane.append(transfer)
                 return
-        self._setup.report(Settled(transfer.op, False))
+        self._report(Settled(transfer.op, False))
 
     def cancel(self, op: int) -> None:
         self._settle(op, False)
@@ -125,7 +137,7 @@ class StagedConnector:
             if op not in self._wanted:
                 return
             self._wanted.remove(op)
-        self._setup.report(Settled(op, ok))
+        self._report(Settled(op, ok))
 
     def _run(self, endpoint: bytes) -> None:
         while transfer := self._next(endpoint):
@@ -135,8 +147,7 @@ class StagedConnector:
                 ok = all(self._move(transfer.op, peer, batch) for batch in batches)
             except Exception as error:
                 ok = False
-                if endpoint != self._failing:
-                    self._failing = endpoint
+                if self._failing.is_news(endpoint):
                     log.warning("A read over %s has failed: %s", self._library.name, error)
             self._settle(transfer.op, ok)
 
@@ -149,12 +160,12 @@ class StagedConnector:
 
     def _pieces(self, transfer: Transfer, peer: _Endpoint) -> Iterator[_Piece]:
         for span in transfer.spans:
-            pool, (base, blocks, size) = self._setup.pools[span.group], peer.pools[span.group]
+            pool, (base, blocks, size) = self._pools[span.group], peer.pools[span.group]
             for remote, local in zip(span.remote, span.local, strict=True):
                 if size != pool.shape[1] or not 0 <= remote < blocks:
                     raise ValueError(f"the peer has no block {remote} of our size")
                 for start in range(0, size, STAGING_BYTES):
-                    target = pool[local, start : start + STAGING_BYTES]
+                    target = region(pool, local * size + start, min(STAGING_BYTES, size - start))
                     yield _Piece(base + remote * size + start, len(target), target)
 
     def _move(self, op: int, peer: _Endpoint, batch: list[_Piece]) -> bool:
@@ -162,7 +173,7 @@ class StagedConnector:
             return False
         staging = self._take_staging()
         try:
-            with self._library.reading(peer.peer, _reads(staging, peer, batch)) as done:
+            with self._library.reading(peer.peer, _reads(staging, peer, batch), peer.gpu) as done:
                 _wait(done)
         except Exception:
             self._retire(staging)

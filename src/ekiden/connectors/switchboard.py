@@ -4,12 +4,18 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ekiden.connectors import catalog
 from ekiden.connectors.base import Connector, Setup
-from ekiden.connectors.stores.client import Block, StoreClient
+from ekiden.connectors.mirror import Mirror
+from ekiden.connectors.regions import Pool, block_region
+from ekiden.connectors.stores.client import Block, Copy, StoreClient
 from ekiden.connectors.stores.entries import store_key
+from ekiden.options import Options
 from ekiden.protocol.events import (
     Cancel,
     Entry,
@@ -32,20 +38,31 @@ class Switchboard:
 
     def __init__(
         self,
-        connectors: Sequence[str],
-        store_urls: Sequence[str],
-        setup: Setup,
+        options: Options,
+        pools: Sequence[Pool],
+        advertised_host: str,
+        cluster_key: bytes,
         report: Callable[[Settled | Stuck | Found], None],
     ) -> None:
-        self._pools = setup.pools
+        self._pools = pools
         self._report = report
-        self._connectors: dict[str, Connector] = {
-            name: catalog.open_connector(name, setup)
-            for name in dict.fromkeys((*connectors, catalog.FALLBACK))
-        }
+        names = dict.fromkeys((*options.connector, catalog.FALLBACK))
+        arrays = [pool for pool in pools if isinstance(pool, np.ndarray)]
+        self._mirrored = set() if arrays else names.keys() - catalog.REACH_GPUS
+        self.mirror = Mirror(pools, report) if self._mirrored else None
+        setup = Setup(
+            pools=arrays,
+            host=options.host,
+            advertised_host=advertised_host,
+            cluster_key=cluster_key,
+            report=report,
+        )
+        self._connectors = {name: self._connect(name, setup, options) for name in names}
         self._stores = {
             name: StoreClient(name, url, catalog.open_store(url))
-            for name, url in zip(catalog.store_names(store_urls), store_urls, strict=True)
+            for name, url in zip(
+                catalog.store_names(options.kv_store), options.kv_store, strict=True
+            )
         }
         self.endpoints = {name: connector.endpoint for name, connector in self._connectors.items()}
         self.stores = tuple(self._stores)
@@ -59,6 +76,8 @@ class Switchboard:
     def obey(self, command: Transfer | Lookup | Fetch | Save | Cancel) -> None:
         match command:
             case Transfer():
+                if self.mirror and command.connector in self._mirrored:
+                    self.mirror.expect(command)
                 self._connectors[command.connector].start(command)
             case Lookup(op):
                 self._begin(op, self._look_up(command))
@@ -93,6 +112,14 @@ class Switchboard:
         except TimeoutError:
             log.warning("Stopping now, although a store or connector has not finished.")
 
+    def _connect(self, name: str, setup: Setup, options: Options) -> Connector:
+        if self.mirror and name in self._mirrored:
+            setup = replace(setup, pools=self.mirror.arrays, report=self.mirror.report)
+        private: dict[str, object] = {"pools": self._pools} if name in catalog.REACH_GPUS else {}
+        if name == "tcp" and options.engine_port:
+            private["port"] = options.engine_port + 1
+        return catalog.open_connector(name, setup, **private)
+
     def _begin(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._reads[op] = task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._reads.pop(op))
@@ -105,20 +132,26 @@ class Switchboard:
     async def _save(self, save: Save) -> None:
         blocks = self._blocks(save.entries)
         counts = {name: self._stores[name].admit(blocks) for name in save.stores}
+        wanted, loop = blocks[: max(counts.values())], asyncio.get_running_loop()
         try:
-            if wanted := blocks[: max(counts.values())]:
-                loop = asyncio.get_running_loop()
-                copies = await loop.run_in_executor(self._copier, _copy, wanted)
-                for name, count in counts.items():
-                    self._stores[name].save(copies[:count])
+            copies = await loop.run_in_executor(self._copier, _copy, wanted) if wanted else []
+        except Exception as error:
+            for name, count in counts.items():
+                self._stores[name].withdraw(blocks[:count], error)
+        else:
+            for name, count in counts.items():
+                self._stores[name].save(copies[:count])
         finally:
             self._report(Settled(save.op, True))
 
     def _blocks(self, entries: Sequence[Entry]) -> list[Block]:
-        return [(store_key(e.group, e.key), self._pools[e.group][e.block]) for e in entries]
+        return [
+            (store_key(e.group, e.key), block_region(self._pools[e.group], e.block))
+            for e in entries
+        ]
 
 
-def _copy(blocks: list[Block]) -> list[Block]:
+def _copy(blocks: list[Block]) -> list[Copy]:
     return [(key, block.copy()) for key, block in blocks]
 
 

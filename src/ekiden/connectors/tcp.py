@@ -4,15 +4,17 @@ After the handshake, the reader sends a count and that many (group, block) pairs
 answers with the blocks' bytes. Shutting the socket is a real cancel: no byte lands after it.
 """
 
+import logging
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from ekiden.backends.interface import DevicePool
 from ekiden.connectors.base import Setup
-from ekiden.connectors.regions import Bytes, DeviceRegion, Region, region
+from ekiden.connectors.failing import FailingPeers
+from ekiden.connectors.regions import Bytes, DeviceRegion, Pool, Region, region
 from ekiden.protocol.events import Settled, Transfer
 from ekiden.wire import addresses, handshake
 
@@ -25,18 +27,21 @@ SILENCE_SECONDS = 120  # after which the holder hangs up on a reader
 _COUNT = struct.Struct("<I")
 _PAIR = struct.Struct("<II")
 
+log = logging.getLogger(__name__)
+
 
 class TcpConnector:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, pools: Sequence[Pool] = (), port: int = 0) -> None:
         self._setup = setup
-        self._pools = setup.pools
+        self._pools = pools or setup.pools
         self._lock = threading.Lock()
         self._reading: dict[int, socket.socket | None] = {}  # a cancel removes the entry
         self._idle: list[tuple[bytes, socket.socket]] = []
         self._strangers: list[socket.socket] = []
         self._served: set[socket.socket] = set()
+        self._unreachable = FailingPeers()
         self._closed = False
-        self._listener = addresses.listen(setup.host, setup.tcp_port)
+        self._listener = addresses.listen(setup.host, port)
         port = self._listener.getsockname()[1]
         self.endpoint = addresses.join(setup.advertised_host, port).encode()
         _spawn(self._accept)
@@ -80,8 +85,7 @@ class TcpConnector:
         with suppress(OSError, ValueError, OverflowError, struct.error):
             if sock is None:
                 self._watch(transfer.op, None)
-                address = addresses.split(transfer.endpoint.decode())
-                sock = socket.create_connection(address, handshake.TIMEOUT_SECONDS)
+                sock = self._dial(transfer.endpoint)
             self._watch(transfer.op, sock)
             if fresh:
                 self._shake_hands(sock, dialled=True)
@@ -100,6 +104,20 @@ class TcpConnector:
         if sock is not None:
             sock.close()
         return ok
+
+    def _dial(self, endpoint: bytes) -> socket.socket:
+        host, port = addresses.split(endpoint.decode())
+        try:
+            return socket.create_connection((host, port), handshake.TIMEOUT_SECONDS)
+        except OSError as error:
+            if self._unreachable.is_news(endpoint):
+                log.warning(
+                    "Cannot reach a prefiller's tcp connector at %s: %s. If the prefiller is up, "
+                    "open that port to this host, and fix its number with --engine-port.",
+                    addresses.join(host, port),
+                    error.strerror or error,
+                )
+            raise
 
     def _watch(self, op: int, sock: socket.socket | None) -> None:
         with self._lock:

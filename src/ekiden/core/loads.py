@@ -222,7 +222,8 @@ class Loads:
             fresh = sequence.tables.publish(sequence.keys, progress.filled, end, Kind.FULL)
             if with_tail:
                 fresh += sequence.tables.publish(sequence.keys, 0, end, Kind.WINDOW)
-            self._stores.save(fresh, came_from=origin)
+            # Not by name alone: Mooncake's connector and its store have the same one.
+            self._stores.save(fresh, came_from=origin if isinstance(load.origin, Leg) else None)
         progress.filled = sequence.counted = end
         self._lines.move(sequence, Cause.END_LOAD)
         if with_tail and progress.plan.peer:

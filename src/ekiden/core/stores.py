@@ -73,7 +73,7 @@ class Stores:
     def save(self, entries: list[Entry], came_from: str | None = None) -> None:
         """Save indexed blocks. Those that came from a store go only to the nearer ones."""
         names = self._names
-        stores = names[: names.index(came_from)] if came_from in names else names
+        stores = names[: names.index(came_from)] if came_from else names
         if stores and entries:
             op = self._context.serial()
             self.saving.add(op)

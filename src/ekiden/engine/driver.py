@@ -22,7 +22,7 @@ from ekiden.protocol.events import (
     Unconstrain,
     Warn,
 )
-from ekiden.protocol.messages import Describe, Draining, Message, ModelFiles
+from ekiden.protocol.messages import Describe, Draining, Granted, Message, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import SliceResult, Step
 from ekiden.wire.handshake import MAX_STRANGERS
@@ -129,6 +129,9 @@ class Driver:
         outgoing: dict[str, list[Message]] = {}
         for command in self._core.plan(now):
             match command:
+                case Send(name, Granted() as grant) if mirror := self._switchboard.mirror:
+                    copied = asyncio.wrap_future(mirror.refresh(grant.blocks))
+                    copied.add_done_callback(partial(self._grant, name, grant))
                 case Send(name, message):
                     outgoing.setdefault(name, []).append(message)
                 case Step():
@@ -148,6 +151,12 @@ class Driver:
             self._alarm.cancel()
         if (deadline := self._core.next_deadline()) is not None:
             self._alarm = self._loop.call_later(max(deadline - now, 0.001), self._turn)
+
+    def _grant(self, name: str, grant: Granted, copied: asyncio.Future[None]) -> None:
+        if error := copied.exception():
+            self._fail(error)
+        elif link := self._links.get(name):
+            link.send([grant])
 
     def _keep(self, name: str, link: Link) -> Link:
         self._links[name] = link

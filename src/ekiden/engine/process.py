@@ -12,7 +12,6 @@ from pathlib import Path
 import uvloop
 
 from ekiden.cache.pools import size_pools
-from ekiden.connectors.base import Setup
 from ekiden.connectors.switchboard import Switchboard
 from ekiden.core.context import Config
 from ekiden.core.core import Core
@@ -48,15 +47,7 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
     def report(event: Event) -> None:
         driver.post(event)
 
-    setup = Setup(
-        pools=pools,
-        host=options.host,
-        advertised_host=host,
-        tcp_port=port + 1 if options.engine_port else 0,
-        cluster_key=launch.cluster_key,
-        report=report,
-    )
-    switchboard = Switchboard(options.connector, options.kv_store, setup, report)
+    switchboard = Switchboard(options, pools, host, launch.cluster_key, report)
     await switchboard.greet()
     config = Config(
         boot=secrets.token_hex(8),

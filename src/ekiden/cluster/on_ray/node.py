@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ekiden.cluster.child import Child
 from ekiden.cluster.on_ray.messages import Assignment
 from ekiden.cluster.resources import resolve
+from ekiden.connectors import catalog
 from ekiden.engine.launch import Launch
 from ekiden.models.hub import fetch
 
@@ -21,6 +22,7 @@ async def prepare(encoded: bytes) -> Child:
 def _settle(assignment: Assignment) -> Launch:
     here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    catalog.check(assignment.options.connector, assignment.options.kv_store)
     folder = fetch(assignment.model)
     # Share the node with as many engines as Ray could put here, so that a late one has room too.
     room = node["Resources"]["CPU"] // assignment.cpus

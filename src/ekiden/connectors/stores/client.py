@@ -14,15 +14,15 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ekiden.connectors.base import Store
+from ekiden.connectors.regions import Bytes, Region
 from ekiden.connectors.stores import urls
 from ekiden.connectors.stores.entries import seal, unseal
 
-Block = tuple[str, NDArray[np.uint8]]  # a key, and the memory to fill or to save
+Block = tuple[str, Region]  # a key, and its place in a pool
+Copy = tuple[str, Bytes]
 T = TypeVar("T")
+B = TypeVar("B", bound=Block)
 
 BATCH_BYTES = 4 * 2**20
 BATCH_KEYS = 256
@@ -86,7 +86,10 @@ class StoreClient:
                 read.cancel()
 
     def admit(self, blocks: Sequence[Block]) -> int:
-        """Set room aside for as many of the first blocks as fit, and say how many. Then `save`."""
+        """Set room aside for as many of the first blocks as fit, and say how many.
+
+        `save` or `withdraw` must follow.
+        """
         if time.monotonic() < self._writable_at or self._recovery:
             return 0
         for count, (_, block) in enumerate(blocks):
@@ -96,7 +99,11 @@ class StoreClient:
             self._unsaved_bytes += len(block)
         return len(blocks)
 
-    def save(self, copies: Sequence[Block]) -> None:
+    def withdraw(self, blocks: Sequence[Block], error: Exception) -> None:
+        self._unsaved_bytes -= _size(blocks)
+        self._warn(f"misses blocks that cannot be copied ({self._describe(error)})")
+
+    def save(self, copies: Sequence[Copy]) -> None:
         for batch in _batches(copies):
             self._write(partial(self._put, batch), _size(batch))
 
@@ -112,7 +119,7 @@ class StoreClient:
         except Exception as error:
             self._warn(f"cannot be closed ({self._describe(error)})")
 
-    async def _read_batch(self, batch: list[Block]) -> list[NDArray[np.uint8]] | None:
+    async def _read_batch(self, batch: list[Block]) -> list[Bytes] | None:
         seconds = SLOW_SECONDS + _size(batch) / SLOW_BYTES_PER_SECOND
         result = await self._read(self._fetching, partial(self._get, batch), seconds)
         if result is None:
@@ -201,7 +208,7 @@ class StoreClient:
             present += (bool(there) for _, there in zip(some, self._store.has(some), strict=True))
         return present
 
-    def _get(self, batch: list[Block]) -> tuple[list[NDArray[np.uint8]], list[str]]:
+    def _get(self, batch: list[Block]) -> tuple[list[Bytes], list[str]]:
         """The blocks that are intact, and the keys of those that are there but are not."""
         found, damaged = [], []
         values = self._store.get([key for key, _ in batch])
@@ -212,7 +219,7 @@ class StoreClient:
                 damaged.append(key)
         return found, damaged
 
-    def _put(self, batch: list[Block]) -> None:
+    def _put(self, batch: list[Copy]) -> None:
         pairs = zip(batch, self._has([key for key, _ in batch]), strict=True)
         if fresh := {key: seal(key, block) for (key, block), there in pairs if not there}:
             self._store.put(fresh)
@@ -225,15 +232,15 @@ class StoreClient:
                 self._store.delete(bad)
 
 
-def _batches(blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    batch: list[Block] = []
+def _batches(blocks: Sequence[B]) -> Iterator[list[B]]:
+    batch: list[B] = []
     size = 0
-    for key, block in blocks:
-        if batch and (size + len(block) > BATCH_BYTES or len(batch) == BATCH_KEYS):
+    for block in blocks:
+        if batch and (size + len(block[1]) > BATCH_BYTES or len(batch) == BATCH_KEYS):
             yield batch
             batch, size = [], 0
-        batch.append((key, block))
-        size += len(block)
+        batch.append(block)
+        size += len(block[1])
     if batch:
         yield batch
 

@@ -20,7 +20,9 @@ class RedisStore:
         place = urls.redis(url)
         # Every entry expires: a server with default settings would otherwise grow without end.
         self._ttl = place.ttl_seconds
-        tls: dict[str, Any] = {} if place.tls is None else {"ssl": True, **place.tls}
+        # Before version 6, the library takes any host's certificate unless told otherwise.
+        secure = {"ssl": True, "ssl_check_hostname": True}
+        tls: dict[str, Any] = {} if place.tls is None else {**secure, **place.tls}
         self._redis: Any = Redis(
             place.host,
             place.port,
