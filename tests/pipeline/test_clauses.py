@@ -22,6 +22,11 @@ SPOKEN = {
     "Pi is 3.14. It is -5°C.": ["Pi is 3.14.", "It is -5 degrees Celsius."],
     "Run 10-20 km at 9:05 or 9:00.": ["Run 10 to 20 kilometers at 9 oh 5 or 9 o'clock."],
     "Add 3/4 cup and 1 kg, 24/7.": ["Add 3 quarters cup and 1 kilogram, 24/7."],
+    "Add 1 1/2 cups, or 5/3.": ["Add 1 and 1 half cups, or 5 over 3."],
+    "So 3 - 5 = -2. Is it 9 - 4?": ["So 3 minus 5 = -2.", "Is it 9 minus 4?"],
+    "In 10 - 20 min, 9:30 - 1:15.": ["In 10 to 20 minutes, 9 30 to 1 15."],
+    "Is 2**8 0x100? Cut 2x4 to 1 ft.": ["Is 2 to the power of 8 0x100?", "Cut 2 by 4 to 1 foot."],
+    "Let $$a+b$$ be $x$. Pay $5 or $6.": ["Let a+b be x.", "Pay 5 dollars or 6 dollars."],
     "Due 2024-05-03 or June 21.": ["Due May 3rd, 20 24 or June 21st."],
     "Call 555-1234.": ["Call 5 5 5, 1 2 3 4."],
     "Dr. Lee vs. Mr. J. Smith, e.g. No. 5.": [

@@ -126,8 +126,14 @@ def _clock(found: re.Match[str]) -> str:
 
 def _fraction(found: re.Match[str]) -> str:
     if int(found[1]) >= int(found[2]):
-        return f"{found[1]} {found[2]}"
+        return f"{found[1]} over {found[2]}"
     return f"{found[1]} {_PARTS[found[2]]}{'' if found[1] == '1' else 's'}"
+
+
+def _dash(found: re.Match[str]) -> str:
+    """Between spaces it is a subtraction or a range, and a range goes upwards."""
+    left, right = (float(number.replace(",", "")) for number in found.groups())
+    return f"{found[1]} {'minus' if left >= right or '=' in found.string else 'to'} "
 
 
 def _digits(found: re.Match[str]) -> str:
@@ -155,16 +161,20 @@ _PATTERNS: list[tuple[str, _Replacement]] = [
     ),
     (rf"{_ALONE}(?:(?:\d-)?\d{{3}}-|\(\d{{3}}\) )?\d{{3}}-\d{{4}}(?<!00){_ENDS}", _digits),
     (r"\d{13,}", _digits),
+    (rf"{_ALONE}({_NUMBER}) [-\u2013] (?=({_NUMBER})(?![\d:]))", _dash),
+    (r"(?<=\d) [-\u2013] (?=\d)", " to "),
     (rf"{_ALONE}([$\u20ac\u00a3]?{_NUMBER})[-\u2013](?=[$\u20ac\u00a3]?\d+(?![\d-]))", r"\1 to "),
     (rf"{_ALONE}([0-2]?\d):([0-5]\d)(?![\d:])( ?[AaPp]\.?[Mm]\b)?", _clock),
     (
         rf"([$\u20ac\u00a3])({_NUMBER})(?: (thousand|[mb]illion|trillion)\b|({_any(_SCALES)})\b)?",
         _money,
     ),
+    (r"(?<![\w.,/])1 ?ft\b", "1 foot"),
+    (rf"(?<=\d) (?=[1-3]/[2-48]{_ENDS})", " and "),
     (rf"(?<![\w.,])({_NUMBER}) ?({_any(_UNITS)})(?![\w/'])", _unit),
     (rf"{_ALONE}(\d)/({_any(_PARTS)}){_ENDS}", _fraction),
     (rf"{_ALONE}(1[1-9]\d\d|20\d\d)('?s)?{_ENDS}(?! (?:dollar|euro|pound|percent))(?!%)", _year),
-    (r"(?<=\d) ?x ?(?=\d)", " by "),
+    (r"(?<=\d)(?<!\b0) ?x ?(?=\d)", " by "),
     (rf"(?<=[a-z] )({_any(_ROMAN)})\b", lambda found: _ROMAN[found[1]]),
     (r"~(?=\d)", "about "),
     (r"[-=]>", "\u2192"),
