@@ -11,9 +11,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from ekiden.pipeline.config import Pipeline, Piper
+from ekiden.pipeline.weights import find_weights
 from tests.support import tiny_models
 from tests.support.ray_cluster import ray_cluster, unavailable
 from tests.support.servers import Server, is_alive, wait_for
+from tests.support.speech import VOICE, read_audio, stage_of, wait_silent
 
 PROMPT = list(range(100, 160))
 LONG = {"max_tokens": 1500, "seed": 3, "temperature": 1, "logprobs": 1, "ignore_eos": True}
@@ -215,6 +218,19 @@ def test_a_frozen_actor_and_a_killed_driver_are_replaced(cluster):
         placer.kill()
         wait_healed(server, "engine-0", engine.pid)
         assert server.complete(PROMPT)["choices"] == answer
+    wait_cleared(cluster.head, cluster.other)
+
+
+@pytest.mark.slow
+def test_a_speech_stage_runs_beside_the_front_end(cluster):
+    voice = find_weights(Pipeline(piper=Piper((VOICE,))))[VOICE]  # the hosts reach no hub
+    body = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["text", "audio"]}
+    with serve(cluster, "--voice", voice, "--prefill", 1, "--decode", 1) as server:
+        reply = server.http.post("/v1/chat/completions", json=body | {"max_tokens": 8, "seed": 0})
+        audio = reply.raise_for_status().json()["choices"][0]["message"]["audio"]
+        assert abs(read_audio(base64.b64decode(audio["data"]))).max() > 0.05
+        assert psutil.Process(stage_of(server)["pid"]).ppid() == server.process.pid
+        wait_silent(server)
     wait_cleared(cluster.head, cluster.other)
 
 

@@ -12,12 +12,17 @@ import wave
 from pathlib import Path
 
 import jiwer
+import jsonschema
 import numpy as np
 import openai
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from tests.conftest import SMALL_CACHE
+from tests.support import tiny_models
+from tests.support.browser import chromium
+from tests.support.dialects import HERMES, WEATHER, dress
 from tests.support.servers import Server, wait_for
 from tests.support.speech import VOICE, read_audio, read_pcm, stage_of, wait_silent
 
@@ -152,6 +157,76 @@ def test_a_streamed_chat_has_the_text_and_the_audio_of_a_whole_one(server):
     assert server.worker("decode")["prompt_tokens"]["loaded"]["tcp"] > 0
 
 
+def check_described(server, name, value):
+    components = server.http.get("/openapi.json").json()["components"]
+    schema = {"$ref": f"#/components/schemas/{name}", "components": components}
+    jsonschema.Draft202012Validator(schema).validate(value)
+
+
+def test_a_tool_call_is_returned_and_not_spoken_and_the_conversation_goes_on(server):
+    fields = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    fields |= {"max_tokens": 60}
+    (whole,) = ask(server, "pcm16", **fields).choices
+    with server.client.chat.completions.stream(
+        model=server.model, messages=QUESTION, **SPOKEN | fields
+    ) as stream:
+        finishes = [e.chunk.choices[0].finish_reason for e in stream if e.type == "chunk"]
+        (streamed,) = stream.get_final_completion().choices
+    assert (set(finishes[:-1]), finishes[-1]) == ({None}, "tool_calls")
+    for choice in (whole, streamed):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+        assert "city" in json.loads(call.function.arguments)
+        assert choice.message.audio.transcript == ""
+        assert not read_pcm(base64.b64decode(choice.message.audio.data)).any()
+    result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "Rain."}
+    answer = ask(server, messages=[*QUESTION, whole.message, result], max_tokens=2)
+    assert answer.choices[0].message.audio.transcript
+
+
+def test_structured_output_is_spoken_and_every_reply_fits_the_description(server):
+    body = SPOKEN | {"messages": QUESTION, "audio": {"voice": "alloy", "format": "pcm16"}}
+    body |= {"structured_outputs": {"choice": ["Yes, indeed."]}}
+    check_described(server, "ChatRequest", body)
+    whole = server.http.post(CHAT, json=body).json()
+    check_described(server, "ChatReply", whole)
+    assert whole["choices"][0]["message"]["audio"]["transcript"] == "Yes, indeed."
+    speech = {"input": "Hi.", "stream_format": "sse"}
+    check_described(server, "SpeechRequest", speech)
+    for name, path, fields in [("ChatChunk", CHAT, body), ("SpeechEvent", SPEECH, speech)]:
+        text = server.http.post(path, json=fields | {"stream": True}).raise_for_status().text
+        for event in text.removesuffix("data: [DONE]\n\n").split("\n\n")[:-1]:
+            check_described(server, name, json.loads(event.removeprefix("data: ")))
+    check_described(server, "Status", server.status())
+
+
+def test_a_refused_spoken_chat_releases_its_ticket(server):
+    body = SPOKEN | {"messages": QUESTION}
+    export = body | {"kv_transfer_params": {"do_remote_decode": True}}
+    body["kv_transfer_params"] = server.http.post(CHAT, json=export).json()["kv_transfer_params"]
+    assert sum(worker["leases"] for worker in server.status()["workers"]) == 1
+    assert server.http.post(CHAT, json=body | {"audio": {"voice": "nobody"}}).status_code == 400
+    server.wait_idle()
+
+
+def test_the_stage_is_in_the_metrics(server):
+    before = server.metric("ekiden_stage_spoken_seconds_total", stage="piper-0")
+    seconds = len(read_pcm(say(server, "Hello."))) / 24_000
+    after = server.metric("ekiden_stage_spoken_seconds_total")
+    assert after - before == pytest.approx(seconds, abs=0.01)
+    assert server.metric("ekiden_stage_up") == 1
+    assert server.metric("ekiden_stage_real_time_factor", voice=VOICE) > 0
+
+
+@pytest.mark.slow
+def test_the_stage_is_on_the_status_page(server):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(server.url)
+        for text in ("piper-0", "0 of 8 held", VOICE):
+            expect(page.locator(".worker.speech")).to_contain_text(text, timeout=30_000)
+
+
 def test_the_seed_of_a_chat_reaches_the_voice(server):
     one, other = (ask(server, max_tokens=3, seed=seed).choices[0].message.audio for seed in (1, 2))
     assert one.transcript == other.transcript
@@ -212,9 +287,12 @@ def test_one_listener_too_many_gets_a_429_and_hang_ups_free_everything(server):
     long = {"input": LONG_TEXT, "response_format": "pcm"}
     with server.abandon(long, path=SPEECH), server.abandon(ENDLESS, path=CHAT):
         wait_for(lambda: stage_of(server)["streams"] == 2, server.status)
+        counts = ("ekiden_stage_refused_total", "ekiden_requests_total")
+        refused, requests = map(server.metric, counts)
         for call in (lambda: say(server, "Hello."), lambda: ask(server, "pcm16", stream=True)):
             with pytest.raises(openai.RateLimitError, match="in real time"):
                 call()
+        assert tuple(map(server.metric, counts)) == (refused + 2, requests)  # no engine was asked
 
 
 def test_a_stream_goes_on_unchanged_when_the_stage_is_killed_and_text_is_unharmed(server):
@@ -244,3 +322,20 @@ def test_the_example_writes_a_spoken_answer(server, pytestconfig, tmp_path):
     flags = ["Say hello.", "--url", server.url, "--out", out, "--max-tokens", "8"]
     subprocess.run([sys.executable, script, *flags], check=True, capture_output=True, timeout=60)
     assert np.abs(read_audio(out.read_bytes())).max() > 0.05
+
+
+@pytest.mark.slow
+def test_reasoning_is_returned_and_not_spoken(tmp_path):
+    folder = dress(tiny_models.cached("llama"), tmp_path, HERMES, True, True)
+    form = {"chat_template_kwargs": {"eager": True}, "structured_outputs": {"choice": ["Yes."]}}
+    with Server("--voice", VOICE, "--kv-cache-memory-bytes", "16M", model=folder) as server:
+        (end,) = server.http.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"]
+        fields = {"extra_body": form, "logit_bias": {end: 8}, "temperature": 1, "seed": 0}
+        fields |= {"max_tokens": 2000}
+        message = ask(server, "pcm16", **fields).choices[0].message
+        assert message.reasoning
+        assert message.audio.transcript == "Yes."
+        assert base64.b64decode(message.audio.data) == say(server, "Yes.")
+        deltas = [c.choices[0].delta.to_dict() for c in ask(server, "pcm16", stream=True, **fields)]
+        assert "".join(delta.get("reasoning", "") for delta in deltas) == message.reasoning
+        assert "".join(d.get("audio", {}).get("data", "") for d in deltas) == message.audio.data

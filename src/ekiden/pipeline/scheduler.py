@@ -200,7 +200,8 @@ class Scheduler:
             # The most urgent is served soonest by finishing the chunk that is nearest its end.
             ready.sort(key=lambda stream: (stream.slot is None, stream.frames_left))
         running: deque[int] = deque()
-        passes, frames, allowed_seconds = [], 0, self._timeout_seconds
+        passes: list[Pass] = []
+        frames, allowed_seconds = 0, self._timeout_seconds
         for stream in ready:
             if stream.slot is None and not free:
                 continue

@@ -12,6 +12,7 @@ from ekiden.pipeline.events import Abort, Append, Closed, Event, Frozen, Lost, O
 from ekiden.pipeline.messages import Chunk, Setup, Step, VoiceInfo
 from ekiden.pipeline.process import StageProcess
 from ekiden.pipeline.scheduler import Scheduler
+from ekiden.pipeline.status import SlotCounts, StageStatus, VoiceStatus
 
 log = logging.getLogger(__name__)
 
@@ -95,23 +96,23 @@ class Stage:
             raise utterance.closed.error
         return utterance
 
-    def status(self) -> dict[str, object]:
+    def status(self) -> StageStatus:
         scheduler = self._scheduler
-        return {
-            "id": "piper-0" if self.pipeline.codec is None else "codec-0",
-            "pid": scheduler.pid,
-            "healthy": scheduler.pid is not None,
-            "async_chunks": self.pipeline.async_chunks,
-            "slots": {"total": self.pipeline.slots, "held": len(scheduler.held)},
-            "streams": len(scheduler.streams),
-            "voices": {
-                voice: {"real_time_factor": round(scheduler.admission.cost(voice), 4)}
+        return StageStatus(
+            id="piper-0" if self.pipeline.codec is None else "codec-0",
+            pid=scheduler.pid,
+            healthy=scheduler.pid is not None,
+            async_chunks=self.pipeline.async_chunks,
+            slots=SlotCounts(self.pipeline.slots, len(scheduler.held)),
+            streams=len(scheduler.streams),
+            voices={
+                voice: VoiceStatus(round(scheduler.admission.cost(voice), 4))
                 for voice in scheduler.voices
             },
-            "spoken_seconds": round(scheduler.spoken_seconds, 3),
-            "refused": scheduler.refused,
-            "restarts": self._process.restarts,
-        }
+            spoken_seconds=round(scheduler.spoken_seconds, 3),
+            refused=scheduler.refused,
+            restarts=self._process.restarts,
+        )
 
     def _tell(self, event: Event | None = None) -> None:
         now = time.monotonic()

@@ -116,7 +116,7 @@ async def health(request: Request) -> Response:
 @routes.get("/metrics")
 async def show_metrics(request: Request) -> Response:
     frontend = _frontend(request)
-    scrape = await frontend.fleet.scrape(frontend.model)
+    scrape = await frontend.fleet.scrape(frontend.model, frontend.stages())
     return Response(scrape.render(), media_type=metrics.CONTENT_TYPE)
 
 
@@ -136,8 +136,7 @@ async def show_activity(request: Request) -> Response:
 async def status(request: Request) -> Response:
     frontend = _frontend(request)
     workers = [_describe_worker(worker) for worker in await frontend.fleet.status()]
-    stages = [frontend.speech.stage.status()] if frontend.speech else []
-    return json_response({"model": frontend.model, "workers": workers, "stages": stages})
+    return json_response({"model": frontend.model, "workers": workers, "stages": frontend.stages()})
 
 
 def _frontend(request: Request) -> Frontend:

@@ -100,11 +100,7 @@ class Exchange(Cancellable):
         frontend = self._frontend
         fields = await self._parse()
         with closing(transfers.Transfer(fields.get(transfers.FIELD, {}), frontend)) as transfer:
-            check_model(fields.get("model", frontend.model), frontend)
-            if transfer.exporting:  # routers lower max_tokens to 1, and leave this as it was
-                fields.pop("min_tokens", None)
-            order = await self._call(self._read_order, fields, frontend.intake())
-            await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
+            order = await self._take_order(fields, transfer.exporting)
             with closing(transfer.start(order.jobs)) as generation:
                 reply = self._reply_type(frontend, order, generation)
                 if order.stream and not transfer.exporting:
@@ -115,6 +111,15 @@ class Exchange(Cancellable):
             await self._write(send, server_event(whole) + DONE, last=True)
         else:
             await _send_whole(send, json_response(whole))
+
+    async def _take_order(self, fields: Fields, exporting: bool) -> Order:
+        frontend = self._frontend
+        check_model(fields.get("model", frontend.model), frontend)
+        if exporting:  # routers lower max_tokens to 1, and leave this as it was
+            fields.pop("min_tokens", None)
+        order = await self._call(self._read_order, fields, frontend.intake())
+        await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
+        return order
 
     async def _collect(self, generation: Generation, reply: Reply) -> Json:
         return await _render(reply.summary, reply, await generation.collect())

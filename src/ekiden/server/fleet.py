@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.options import Options
+from ekiden.pipeline.status import StageStatus
 from ekiden.protocol.events import Send, Warn
 from ekiden.protocol.messages import Draining, Message
 from ekiden.protocol.requests import Failed, Request
@@ -144,11 +145,11 @@ class Fleet:
         while self.engine_port is not None and any(w.engine.busy for w in await self.status()):
             await asyncio.sleep(DRAIN_POLL_SECONDS)
 
-    async def scrape(self, model: str) -> Scrape:
+    async def scrape(self, model: str, stages: Sequence[StageStatus]) -> Scrape:
         workers, router = await self.status(), self._router
         block_size = self._infos()[0].fingerprint.block_size
         return Scrape(
-            model, block_size, self._latencies, workers, len(router.jobs), router.failovers
+            model, block_size, self._latencies, workers, stages, len(router.jobs), router.failovers
         )
 
     def _infos(self) -> list[EngineInfo]:

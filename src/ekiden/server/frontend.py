@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ekiden.errors import InvalidRequestError
+from ekiden.pipeline.status import StageStatus
 from ekiden.protocol.requests import Generate
 from ekiden.server.fleet import Fleet
 from ekiden.server.generation import Generation
@@ -29,6 +30,9 @@ class Frontend:
                 "This server does not speak. Start it with --voice en_US-ljspeech-medium.", param
             )
         return self.speech
+
+    def stages(self) -> list[StageStatus]:
+        return [self.speech.stage.status()] if self.speech else []
 
     def intake(self) -> Intake:
         fleet = self.fleet

@@ -27,6 +27,7 @@ MAX_BIASED_TOKENS = 1024
 MAX_LOGPROBS = 20
 MAX_SALT_CHARACTERS = 1024
 MAX_SPEECH_CHARACTERS = 4096
+SPEEDS = (0.25, 4)
 MAX_WHOLE_AUDIO_SECONDS = 1200  # of a spoken chat answer that is not streamed
 MAX_ECHOED_ENTRIES = 2**20  # prompt tokens times n times (logprobs + 1)
 MAX_UNSTREAMED_LOGPROBS = 2**20  # answers times max_tokens times (logprobs + 1)

@@ -7,6 +7,7 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ekiden.pipeline.status import StageStatus
 from ekiden.protocol.requests import Exported, Failed, Output
 from ekiden.protocol.status import WorkerStatus
 from ekiden.routing.journeys import Journey
@@ -100,6 +101,7 @@ class Scrape:
     block_size: int
     latencies: Latencies
     workers: Sequence[WorkerStatus]
+    stages: Sequence[StageStatus]
     in_progress: int
     failovers: int
 
@@ -107,7 +109,7 @@ class Scrape:
         return prometheus.generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self._ours(), *self._as_vllm()):
+        for family in (*self._ours(), *self._by_stage(), *self._as_vllm()):
             family.samples = [
                 sample._replace(labels={"model_name": self.model, **sample.labels})
                 for sample in family.samples
@@ -128,6 +130,14 @@ class Scrape:
             for worker in self.workers:
                 for *values, number in read(worker):
                     family.add_metric([worker.id, worker.role, *values], number)
+            yield family
+
+    def _by_stage(self) -> Iterator[Metric]:
+        for kind, name, text, labels, read in _BY_STAGE if self.stages else ():
+            family = kind(f"ekiden_stage_{name}", text, labels=["stage", *labels])
+            for stage in self.stages:
+                for *values, number in read(stage):
+                    family.add_metric([stage.id, *values], number)
             yield family
 
     def _as_vllm(self) -> Iterator[Metric]:
@@ -188,6 +198,10 @@ def _field(name: str) -> Callable[[WorkerStatus], _Rows]:
     return read
 
 
+def _costs(stage: StageStatus) -> _Rows:
+    return [(name, voice.real_time_factor) for name, voice in stage.voices.items()]
+
+
 _GAUGE, _COUNTER = GaugeMetricFamily, CounterMetricFamily
 _BY_WORKER: tuple[tuple[_Family, str, str, list[str], Callable[[WorkerStatus], _Rows]], ...] = (
     (_GAUGE, "worker_up", "1 while the worker answers.", [], lambda w: [(w.healthy,)]),
@@ -202,4 +216,13 @@ _BY_WORKER: tuple[tuple[_Family, str, str, list[str], Callable[[WorkerStatus], _
     (_COUNTER, "handoffs", "Tickets received.", ["outcome"], _field("handoffs")),
     (_COUNTER, "leases_ended", "Leases that have ended.", ["cause"], _field("leases_ended")),
     (_COUNTER, "loaded_bytes", "Cache bytes from peers and stores.", [], _field("loaded_bytes")),
+)
+_BY_STAGE: tuple[tuple[_Family, str, str, list[str], Callable[[StageStatus], _Rows]], ...] = (
+    (_GAUGE, "up", "1 while the stage's process runs.", [], lambda s: [(s.healthy,)]),
+    (_GAUGE, "streams", "Answers being spoken.", [], lambda s: [(s.streams,)]),
+    (_GAUGE, "held_slots", "Slots that hold a chunk.", [], lambda s: [(s.slots.held,)]),
+    (_GAUGE, "real_time_factor", "Seconds of compute for one of audio.", ["voice"], _costs),
+    (_COUNTER, "spoken_seconds", "Audio made.", [], lambda s: [(s.spoken_seconds,)]),
+    (_COUNTER, "refused", "Streams turned away.", [], lambda s: [(s.refused,)]),
+    (_COUNTER, "restarts", "Processes that replaced a lost one.", [], lambda s: [(s.restarts,)]),
 )

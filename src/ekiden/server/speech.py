@@ -13,6 +13,8 @@ from ekiden.pipeline.stage import Stage, Utterance
 from ekiden.server import checks
 from ekiden.server.detokenizer import Detokenizer
 from ekiden.server.generation import Delta, Generation
+from ekiden.server.orders import Fields
+from ekiden.server.params import OPTIONAL_INTEGERS
 from ekiden.server.tokenizer import Tokenizer
 from ekiden.server.transcripts import Transcripts
 
@@ -70,6 +72,10 @@ class Speech:
         if value is None or name in _OPENAI_VOICES.split():
             return voices[0]
         raise checks.wrong(param, value, f"one of {', '.join(voices)}, or an OpenAI voice's name")
+
+    def check_room(self, voicing: Voicing) -> None:
+        """Raise what `follow` would, so that a refused listener costs the model nothing."""
+        self.stage.open(voicing.style.voice, voicing.live, from_model=True).close()
 
     @asynccontextmanager
     async def say(self, text: str, voicing: Voicing) -> AsyncIterator[Recording]:
@@ -130,6 +136,10 @@ class Speech:
             return codes.add(tokens, last), text + (words.flush() if last else "")
 
         return cut
+
+
+def read_seed(fields: Fields) -> int:
+    return checks.integer("seed", fields.get("seed", 0), *OPTIONAL_INTEGERS["seed"])
 
 
 def read_format(param: str, value: object) -> Format:

@@ -13,7 +13,7 @@ from ekiden.server import checks, limits
 from ekiden.server.exchange import Cancellable, check_model, server_event
 from ekiden.server.orders import Fields
 from ekiden.server.params import SamplingParams
-from ekiden.server.speech import Recording, Speech, Voicing, read_format
+from ekiden.server.speech import Recording, Speech, Voicing, read_format, read_seed
 
 # Clients often leave these as they are. There is only one speech model to mean.
 _OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
@@ -41,6 +41,7 @@ class SpeechExchange(Cancellable):
                 job = frontend.intake().prepare(codec.prompt_for(text, voicing.style.voice), params)
             except InvalidRequestError as error:
                 raise InvalidRequestError(str(error), "input") from None
+            speech.check_room(voicing)
             with closing(frontend.start([job])) as generation:
                 async with speech.follow(generation, voicing) as recording:
                     await deliver(send, recording, voicing)
@@ -90,9 +91,8 @@ def _read_input(fields: Fields) -> str:
 def _read_voicing(fields: Fields, speech: Speech) -> Voicing:
     if fields.get("instructions", "") != "":
         raise InvalidRequestError("instructions is not supported. Leave it out.", "instructions")
-    speed = checks.number("speed", fields.get("speed", 1), 0.25, 4)
+    speed = checks.number("speed", fields.get("speed", 1), *limits.SPEEDS)
     if speed != 1 and speech.stage.pipeline.codec is not None:
         raise checks.wrong("speed", speed, "1 for a model that writes codec tokens")
-    seed = checks.integer("seed", fields.get("seed", 0), -(2**63), 2**63 - 1)
-    style = Style(speech.read_voice("voice", fields.get("voice")), seed, speed)
+    style = Style(speech.read_voice("voice", fields.get("voice")), read_seed(fields), speed)
     return Voicing(style, read_format("response_format", fields.get("response_format", "mp3")))

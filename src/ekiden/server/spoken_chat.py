@@ -9,31 +9,30 @@ from starlette.types import Send
 
 from ekiden.errors import InvalidRequestError
 from ekiden.pipeline.messages import Style
-from ekiden.server import checks, limits, transfers
+from ekiden.server import checks, limits
 from ekiden.server.exchange import DONE, Exchange, server_event
 from ekiden.server.generation import Delta, Generation
 from ekiden.server.orders import Fields, Order
 from ekiden.server.replies import Json, Reply
-from ekiden.server.speech import Speech, Voicing, read_format
+from ekiden.server.speech import Speech, Voicing, read_format, read_seed
 
 
 class ChatExchange(Exchange):
     _spoken: tuple[Speech, Voicing] | None = None
 
-    async def _parse(self) -> Fields:
-        fields = await super()._parse()
+    async def _take_order(self, fields: Fields, exporting: bool) -> Order:
         if self._frontend.speech is not None:
             _recall_transcripts(fields, self._frontend.speech)
-        modalities = fields.get("modalities")
-        if modalities in (["text", "audio"], ["audio", "text"], ["audio"]):
+        if fields.get("modalities") in (["text", "audio"], ["audio", "text"], ["audio"]):
             speech = self._frontend.require_speech("modalities")
             voicing = _take_voicing(fields, speech)
-            transfer = fields.get(transfers.FIELD)
-            if not (isinstance(transfer, dict) and transfer.get("do_remote_decode")):
-                self._spoken = (speech, voicing)
+            self._spoken = None if exporting else (speech, voicing)
         elif "audio" in fields:
             raise InvalidRequestError('audio needs modalities to be ["text", "audio"].', "audio")
-        return fields
+        order = await super()._take_order(fields, exporting)
+        if self._spoken is not None:
+            speech.check_room(voicing)
+        return order
 
     async def _collect(self, generation: Generation, reply: Reply) -> Json:
         if self._spoken is None:
@@ -82,7 +81,8 @@ class ChatExchange(Exchange):
             answer.extend(delta)
             # The id comes once, as clients join each field's strings. The finish follows the audio.
             named = {"id": name} if delta.first else {}
-            await write(replace(delta, finish=None), named | {"transcript": delta.text})
+            unfinished = replace(delta, finish=None, called=False)
+            await write(unfinished, named | {"transcript": delta.text})
 
         async with speech.follow(generation, voicing, write_text) as recording:
             data = b""
@@ -92,7 +92,9 @@ class ChatExchange(Exchange):
                 if size := len(data) if recording.finished else len(data) - len(data) % 6:
                     await write(nothing, {"data": base64.b64encode(data[:size]).decode()})
                     data = data[size:]
-        end = replace(nothing, finish=answer.finish, stop_reason=answer.stop_reason)
+        end = replace(
+            nothing, finish=answer.finish, stop_reason=answer.stop_reason, called=answer.called
+        )
         await write(end, {"expires_at": speech.transcripts.keep(name, answer.text)})
         usage = server_event(reply.summary([])) if order.include_usage else b""
         await self._write(send, usage + DONE, last=True)
@@ -104,13 +106,13 @@ def _take_voicing(fields: Fields, speech: Speech) -> Voicing:
     audio = checks.mapping("audio", fields.pop("audio", {}))
     if fields.get("n", 1) != 1:
         raise checks.wrong("n", fields["n"], "1 when the answer is spoken")
-    if fields.get("tools") and fields.get("tool_choice") != "none":
-        raise InvalidRequestError("tools cannot be used when the answer is spoken.", "tools")
+    codec = speech.stage.pipeline.codec
+    if codec is not None and fields.get("tools") and fields.get("tool_choice") != "none":
+        raise InvalidRequestError("tools cannot be used when a codec speaks the answer.", "tools")
     live = fields.get("stream") is True
-    seed = checks.integer("seed", fields.get("seed", 0), -(2**63), 2**63 - 1)
-    style = Style(speech.read_voice("audio.voice", audio.get("voice")), seed)
+    style = Style(speech.read_voice("audio.voice", audio.get("voice")), read_seed(fields))
     form = read_format("audio.format", audio.get("format", "pcm16" if live else "wav"))
-    if (codec := speech.stage.pipeline.codec) is not None and codec.sampling.stop_token_ids:
+    if codec is not None and codec.sampling.stop_token_ids:
         fields.setdefault("stop_token_ids", codec.sampling.stop_token_ids)
     return Voicing(style, form, live)
 

@@ -1,6 +1,7 @@
 """The OpenAPI description. Requests are read by hand, so tests hold the two together."""
 
 import ekiden
+from ekiden.pipeline.encoding import FORMATS
 from ekiden.server.openapi import requests, responses
 from ekiden.server.openapi.shapes import Schema, record, ref, text
 
@@ -10,7 +11,7 @@ _ERRORS = {
     "404": "The model is not served here.",
     "408": "The body came too slowly.",
     "413": "The body is too large.",
-    "429": "The queue is full.",
+    "429": "The queue is full, or a listener cannot be fed in real time.",
     "503": "The server is starting or stopping, or no worker can serve.",
 }
 
@@ -33,12 +34,13 @@ def describe(model: str) -> Schema:
         "paths": {
             "/v1/chat/completions": _generate("Answer a conversation", "Chat"),
             "/v1/completions": _generate("Continue one prompt or several", "Completion"),
+            "/v1/audio/speech": _speak(),
             "/tokenize": _post("Turn a prompt or a conversation into token ids", "Tokenize"),
             "/detokenize": _post("Turn token ids into text", "Detokenize"),
             "/v1/models": _get("List the served model", _json(ref("Models"))),
             "/v1/models/{name}": show_model,
             "/health": health,
-            "/status": _get("Describe each worker", _json(ref("Status"))),
+            "/status": _get("Describe each worker and stage", _json(ref("Status"))),
             "/metrics": _get("Report metrics for Prometheus", {"text/plain": {"schema": text()}}),
         },
         "components": {
@@ -65,10 +67,17 @@ def _get(summary: str, content: Schema, *statuses: str) -> Schema:
     return {"get": _operation(summary, content, *statuses)}
 
 
-def _post(summary: str, name: str) -> Schema:
-    operation = _operation(summary, _json(ref(f"{name}Reply")), *_ERRORS)
+def _post(summary: str, name: str, content: Schema | None = None) -> Schema:
+    operation = _operation(summary, content or _json(ref(f"{name}Reply")), *_ERRORS)
     operation["requestBody"] = {"required": True, "content": _json(ref(f"{name}Request"))}
     return {"post": operation}
+
+
+def _speak() -> Schema:
+    content = {form.media_type: {"schema": text(format="binary")} for form in FORMATS.values()}
+    data = text(description="A SpeechEvent as JSON, or an Error and then [DONE] if it fails.")
+    content["text/event-stream"] = {"schema": record(data=data)}
+    return _post("Speak a text, on a server with --voice or --pipeline", "Speech", content)
 
 
 def _generate(summary: str, name: str) -> Schema:

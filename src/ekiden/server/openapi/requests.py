@@ -1,5 +1,6 @@
 """The schemas of request bodies. Their ranges come from the code that enforces them."""
 
+from ekiden.pipeline.encoding import FORMATS
 from ekiden.server import limits, params
 from ekiden.server.messages import ROLES
 from ekiden.server.openapi.shapes import (
@@ -31,6 +32,19 @@ _CONVERSATION = {
     "continue_final_message": FLAG,
     "chat_template_kwargs": note(OBJECT, "Variables for the chat template."),
 }
+_VOICE = note(
+    either(text(), record(id=text())),
+    "A served voice. OpenAI's names, and none at all, mean the first.",
+)
+_SPOKEN = {
+    "modalities": note(
+        array(one_of("text", "audio"), 2, minItems=1, uniqueItems=True),
+        "audio needs a server with --voice or --pipeline.",
+    ),
+    "audio": record(
+        {"voice": _VOICE, "format": note(one_of(*FORMATS), "By default wav, or streamed pcm16.")}
+    ),
+}
 _MESSAGES = array(ref("Message"), limits.MAX_MESSAGES, minItems=1)
 
 
@@ -38,6 +52,7 @@ def schemas(model: str) -> dict[str, Schema]:
     named = {"model": one_of(model)}
     prompt = either(text(minLength=1), array(COUNT, minItems=1))
     chat = {"logprobs": FLAG, "top_logprobs": _TOP, "reasoning_effort": one_of("none")}
+    chat |= _SPOKEN
     tokenize = {"add_special_tokens": FLAG, "return_token_strs": FLAG}
     question = {"messages": [{"role": "user", "content": "What is a relay race?"}]}
     return {
@@ -48,6 +63,7 @@ def schemas(model: str) -> dict[str, Schema]:
             prompt=either(prompt, array(prompt, limits.MAX_PROMPTS, minItems=1)),
         )
         | {"examples": [{"prompt": "A relay race is"}]},
+        "SpeechRequest": _speech(model),
         "TokenizeRequest": either(
             record(named | tokenize, prompt=text(maxLength=limits.MAX_TOKENIZED_CHARACTERS)),
             record(named | tokenize | _CONVERSATION, messages=_MESSAGES),
@@ -90,6 +106,19 @@ def _generation() -> dict[str, Schema]:
     }
 
 
+def _speech(model: str) -> Schema:
+    fields = {
+        "model": note(text(examples=[model]), "Or a served voice, or an OpenAI speech model."),
+        "voice": _VOICE,
+        "response_format": one_of(*FORMATS) | {"default": "mp3"},
+        "stream_format": one_of("audio", "sse") | {"default": "audio"},
+        "speed": span("number", *limits.SPEEDS) | {"default": 1},
+        "seed": span("integer", *params.OPTIONAL_INTEGERS["seed"]) | {"default": 0},
+    }
+    request = record(fields, input=text(minLength=1, maxLength=limits.MAX_SPEECH_CHARACTERS))
+    return request | {"examples": [{"input": "A relay race is run by a team."}]}
+
+
 def _chat_parts() -> dict[str, Schema]:
     call = record(_FUNCTION | {"id": text()}, function=record({"arguments": text()}, name=text()))
     message = {
@@ -99,6 +128,7 @@ def _chat_parts() -> dict[str, Schema]:
         "reasoning_content": text(),
         "tool_calls": array(call, limits.MAX_CALLS),
         "tool_call_id": text(),
+        "audio": note(record({"id": text(), "transcript": text()}), "An earlier spoken answer."),
     }
     function = record(
         {"description": text(), "parameters": ref("JsonSchema"), "strict": FLAG},

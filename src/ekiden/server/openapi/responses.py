@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ekiden.pipeline.status import StageStatus
 from ekiden.protocol.status import EngineStatus, WorkerStatus
 from ekiden.server.openapi.shapes import (
     COUNT,
@@ -21,6 +22,7 @@ from ekiden.server.openapi.shapes import (
 )
 
 _IDS = array(COUNT)
+_BASE64 = text(contentEncoding="base64")
 
 
 def schemas() -> dict[str, Schema]:
@@ -34,6 +36,13 @@ def schemas() -> dict[str, Schema]:
             completion_tokens=COUNT,
             total_tokens=COUNT,
             prompt_tokens_details=record(cached_tokens=COUNT),
+        ),
+        "SpeechEvent": either(
+            record(type=one_of("speech.audio.delta"), audio=_BASE64),
+            record(
+                type=one_of("speech.audio.done"),
+                usage=record(input_tokens=COUNT, output_tokens=COUNT, total_tokens=COUNT),
+            ),
         ),
         "TokenizeReply": record(
             count=COUNT, max_model_len=COUNT, tokens=_IDS, token_strs=nullable(array(text()))
@@ -75,8 +84,9 @@ def _chat() -> dict[str, Schema]:
     call = record(**named, function=record(name=text(), arguments=text()))
     part = record(named, index=COUNT, function=record({"name": text()}, arguments=text()))
     shared = {"content": nullable(text()), "reasoning": text(), "reasoning_content": text()}
-    message = record(shared | {"tool_calls": array(call)}, role=role)
-    delta = record(shared | {"tool_calls": array(part), "role": role})
+    audio = {"id": text(), "data": _BASE64, "transcript": text(), "expires_at": COUNT}
+    message = record(shared | {"tool_calls": array(call), "audio": record(**audio)}, role=role)
+    delta = record(shared | {"tool_calls": array(part), "audio": record(audio), "role": role})
     return {
         "ChatReply": _answers("chat.completion", _choice(message=message, logprobs=scores), False),
         "ChatChunk": _answers("chat.completion.chunk", _choice(delta=delta, logprobs=scores), True),
@@ -99,9 +109,12 @@ def _completion() -> dict[str, Schema]:
 
 def _status() -> dict[str, Schema]:
     """A worker's own fields and its engine's come as one object, without the wire's tag."""
-    _, parts = msgspec.json.schema_components([WorkerStatus], ref_template=ref("{name}")["$ref"])
+    _, parts = msgspec.json.schema_components(
+        [WorkerStatus, StageStatus], ref_template=ref("{name}")["$ref"]
+    )
     fields: dict[str, Schema] = {}
     for kind in (WorkerStatus, EngineStatus):
         fields |= parts.pop(kind.__name__)["properties"]
     del fields["engine"], fields["type"]
-    return {**parts, "Status": record(model=text(), workers=array(record(**fields)))}
+    status = record(model=text(), workers=array(record(**fields)), stages=array(ref("StageStatus")))
+    return {**parts, "Status": status}

@@ -1,10 +1,27 @@
-// A card for each worker.
+// A card for each worker and stage.
 
 const POOL_NAMES = { full: "Attention", window: "Sliding-window", state: "Recurrent-state" };
 const BLOCK_STATES = ["held", "cached", "free"];
 
-function drawWorkers(workers) {
-  byId("workers").replaceChildren(...workers.map(workerCard));
+function drawWorkers({ workers, stages }) {
+  byId("workers").replaceChildren(...workers.map(workerCard), ...stages.map(stageCard));
+}
+
+function stageCard(stage) {
+  const state = stage.healthy
+    ? make("small", "", `${count(stage.streams)} speaking`)
+    : make("span", "error", "Restarting");
+  const voices = Object.entries(stage.voices).map(([name, voice]) =>
+    [name, `${voice.real_time_factor.toFixed(2)} real-time factor`]);
+  const totals = table([
+    ["Slots", `${count(stage.slots.held)} of ${count(stage.slots.total)} held`],
+    ...voices,
+    ["Spoken", stage.spoken_seconds && duration(stage.spoken_seconds)],
+    ["Refused", stage.refused && count(stage.refused)],
+    ["Restarts", stage.restarts && count(stage.restarts)],
+  ]);
+  const heading = make("div", "heading", make("h2", "", stage.id), state);
+  return make("div", `card worker speech ${stage.healthy ? "" : "down"}`, heading, totals);
 }
 
 function workerCard(worker) {
@@ -38,7 +55,7 @@ function poolMeter({ kind, blocks, block_bytes }) {
 function workerTotals(worker) {
   const { computed, cached, loaded } = worker.prompt_tokens;
   const sources = Object.entries(loaded).map(([name, tokens]) => [`by\u00a0${name}`, tokens]);
-  const rows = [
+  return table([
     ["Prompt tokens", listCounts({ computed, cached, ...Object.fromEntries(sources) })],
     ["Output tokens", listCounts({ written: worker.generated_tokens })],
     ["Hand-offs", listCounts(worker.handoffs)],
@@ -46,8 +63,12 @@ function workerTotals(worker) {
     ["Leases", listCounts({ live: worker.leases, ...worker.leases_ended })],
     ["Preemptions", worker.preemptions && count(worker.preemptions)],
     ["Quarantined", listCounts({ blocks: worker.quarantined_blocks })],
-  ].filter(([, text]) => text);
-  return make("dl", "", ...rows.flatMap(([name, text]) => [make("dt", "", name), make("dd", "", text)]));
+  ]);
+}
+
+function table(rows) {
+  const filled = rows.filter(([, text]) => text);
+  return make("dl", "", ...filled.flatMap(([name, text]) => [make("dt", "", name), make("dd", "", text)]));
 }
 
 function listCounts(counts) {

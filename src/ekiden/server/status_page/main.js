@@ -10,11 +10,12 @@ function showState(text, tone) {
 function draw(status, activity) {
   const all = status.workers.length, up = status.workers.filter((worker) => worker.healthy).length;
   const state = up === all ? `${all} worker${all > 1 ? "s" : ""} up` : `${all - up} of ${all} down`;
-  showState(state, up === all ? "good" : "bad");
+  const silent = status.stages.some((stage) => !stage.healthy);
+  showState(silent ? `${state}, speech down` : state, up === all && !silent ? "good" : "bad");
   byId("model").textContent = status.model;
   chat.hasTemplate = activity.chat;
   drawPlots(activity);
-  drawWorkers(status.workers);
+  drawWorkers(status);
   drawRequests(activity);
   Object.assign(document.querySelector("main"), { hidden: false, className: "" });
 }
