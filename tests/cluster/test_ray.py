@@ -199,6 +199,14 @@ def test_a_worker_reserves_a_gpu_where_there_is_one(cluster):
     with serve(cluster) as server:
         assert places(server) == {"engine-0": cluster.other.address}
         assert psutil.Process(server.worker()["pid"]).environ()["CUDA_VISIBLE_DEVICES"] == "0"
+        assert "Each worker reserves 1 CPU and 1 GPU." in server.output
+        assert "unverified on hardware" in server.output
+        answer = server.complete(PROMPT[:5], max_tokens=2)["choices"]
+    with serve(cluster, "--device", "cuda") as server:  # through Triton's interpreter
+        assert "libtriton" in Path(f"/proc/{server.worker()['pid']}/maps").read_text()
+        assert server.complete(PROMPT[:5], max_tokens=2)["choices"] == answer
+    line = complaint(serve(cluster, "--device", "cuda", "--decode", 2))
+    assert "room for 1 of 2 workers with 1 CPU and 1 GPU each" in line
     cluster.remove_other()
 
 

@@ -35,6 +35,12 @@ def test_gpus_are_reserved_when_each_worker_can_have_one():
         needs(3, nodes, device="cuda")
 
 
+def test_a_worker_that_has_reserved_no_gpu_takes_none():
+    nodes = [{"CPU": 8, "GPU": 1}]
+    assert needs(1, nodes).confine(Options()).device == "auto"
+    assert needs(2, nodes).confine(Options()).device == "cpu"
+
+
 def test_a_worker_cannot_span_nodes_or_use_what_others_have_reserved():
     with pytest.raises(EkidenError, match="room for 0 of 1"):
         needs(1, [{"CPU": 2}, {"CPU": 2}], threads=3)

@@ -1,8 +1,9 @@
-"""Compile the CUDA kernels for the GPUs named as arguments, such as 80, and list the results.
+"""Compile the CUDA kernels for GPUs such as `80,90`, and list the results.
 
-It runs the real operations at real models' sizes, with a driver that compiles each launch and
-stops there. The tensors have no data, so an operation that would wait for a value fails, and so
-does one that mixes in a host tensor: neither could be part of a graph.
+It runs the real operations at real models' sizes, or else the models that further arguments name as
+`dtype:folder`, with a driver that compiles each launch and stops there. The tensors have no data,
+so an operation that would wait for a value fails, and so does one that mixes in a host tensor:
+neither could be part of a graph.
 
 Triton settles on its interpreter when it is imported, so this needs a process of its own.
 """
@@ -10,6 +11,7 @@ Triton settles on its interpreter when it is imported, so this needs a process o
 import json
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 import triton
@@ -17,8 +19,13 @@ from triton.backends.compiler import GPUTarget
 
 from ekiden.backends.cuda.batch import Batch, Shape
 from ekiden.backends.cuda.operations import Matrix, Operations
+from ekiden.models.checkpoint import Checkpoint
+from ekiden.models.families import build_model
 
 META = torch.device("meta")
+# Each pass is (rows, whether it is decoding).
+AT_START = [(2048, False), (1, True), (2, True)]
+LATER = [(1, False), (37, False), (128, True)]
 
 
 class Driver:
@@ -49,10 +56,8 @@ def attention(dtype, heads, group, dim, phases):
 
 
 def the_rest(rows, decoding):
-    ops, narrow = (
-        Operations(16, "bfloat16", META, programs=512),
-        partial(tensor, dtype=torch.bfloat16),
-    )
+    ops = Operations(16, "bfloat16", META, programs=512)
+    narrow = partial(tensor, dtype=torch.bfloat16)
     convolution, mamba = ops.convolution_cache(8192, 4), ops.scan_cache(1, 4096, 16)
     mamba2, delta = ops.scan_cache(64, 64, 128), ops.scan_cache(32, 128, 128)
     begin(ops, rows, decoding)
@@ -69,6 +74,25 @@ def the_rest(rows, decoding):
     ops.soft_cap(ops.mix_experts(y, narrow(rows, 128), experts, 8, renormalise=True), 30.0)
 
 
+def real_sizes(phases):
+    attention("bfloat16", 8, 4, 128, phases)
+    attention("bfloat16", 4, 2, 256, [phase for phase in phases if not phase[1]])
+    attention("float32", 1, 4, 64, [phase for phase in phases if not phase[1]])
+    for phase in phases:
+        the_rest(*phase)
+
+
+def whole_model(argument, phases):
+    dtype, folder = argument.split(":", 1)
+    ops = Operations(16, dtype, META, programs=512)
+    model = build_model(Checkpoint(Path(folder)), ops)
+    for matrix in ops._matrices:
+        matrix.load(getattr(torch, dtype), META)
+    for phase in phases:
+        begin(ops, *phase)
+        model()
+
+
 def main():
     run, compiled = triton.JITFunction.run, {}
 
@@ -83,17 +107,14 @@ def main():
         }
 
     triton.JITFunction.run = compile_only
-    for capability in sys.argv[1:]:
+    capabilities, *models = sys.argv[1:]
+    for capability in capabilities.split(","):
         triton.runtime.driver.set_active(Driver(int(capability)))
-        prefill, decode = (2048, False), (1, True)
-        attention("bfloat16", 8, 4, 128, [prefill, decode])
-        attention("bfloat16", 4, 2, 256, [prefill])
-        attention("float32", 1, 4, 64, [prefill])
-        the_rest(*prefill)
-        before = len(compiled)
-        attention("bfloat16", 8, 4, 128, [(1, False), (37, False), (128, True)])
-        the_rest(1, False)
-        assert len(compiled) == before, "a new number of rows would wait for the compiler"
+        for work in [partial(whole_model, model) for model in models] or [real_sizes]:
+            work(AT_START)
+            before = len(compiled)
+            work(LATER)
+            assert len(compiled) == before, f"a request would wait for the compiler: {work}"
     json.dump(list(compiled.values()), sys.stdout)
 
 

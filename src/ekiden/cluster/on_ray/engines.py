@@ -8,6 +8,7 @@ from os.path import abspath, expanduser, isdir
 
 import msgspec
 
+from ekiden.backends.cuda import gpus
 from ekiden.cluster.child import receive
 from ekiden.cluster.on_ray.messages import Connected, Ended, Listening, Plan, Refused, Report, Start
 from ekiden.cluster.remote import borrow_tokenizer
@@ -70,6 +71,9 @@ class _Placer:
                     f"Cannot join a Ray cluster at {self._plan.address}. Check with `ray status` "
                     "that it is the head's address, and that this host is one of the nodes."
                 )
+            log.info("Each worker reserves %s.", report.needs)
+            if report.needs.gpus and any(o.device == "auto" for o in self._plan.workers.values()):
+                log.warning("The workers have GPUs. %s", gpus.UNVERIFIED)
             self._reader = asyncio.create_task(self._read())
 
     def ask(self, name: str) -> asyncio.Queue[Listening | Ended | Refused]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 import ray
-from msgspec.structs import replace
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayTaskError
 
 import ekiden
@@ -29,10 +28,8 @@ class Keeper:
     def __init__(
         self, name: str, plan: Plan, needs: Needs, report: Callable[[Report], None]
     ) -> None:
-        options = plan.workers[name]
-        if not needs.gpus:  # or `auto` would take a GPU that Ray has promised to another
-            options = replace(options, device="cpu")
-        self._assignment = Assignment(name, plan.model, options, plan.cluster_key, *needs)
+        options = needs.confine(plan.workers[name])
+        self._assignment = Assignment(name, plan.model, options, plan.cluster_key, needs)
         self._name = name
         self._needs = needs
         self._report = report

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ekiden.cluster.on_ray.needs import Needs
 from ekiden.options import Options
 
 
@@ -21,7 +22,7 @@ class Start(Struct, frozen=True):
 
 
 class Connected(Struct, frozen=True, tag=True):
-    pass
+    needs: Needs
 
 
 class Listening(Struct, frozen=True, tag=True):
@@ -51,5 +52,4 @@ class Assignment(Struct, frozen=True):
     model: str
     options: Options
     cluster_key: bytes
-    cpus: int
-    gpus: int
+    needs: Needs

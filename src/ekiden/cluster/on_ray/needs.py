@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ekiden.errors import EkidenError
 from ekiden.options import Options
 
@@ -15,6 +17,15 @@ class Needs(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cpus} CPU" + (f" and {self.gpus} GPU" if self.gpus else "")
+
+    def fit(self, resources: Resources) -> int:
+        """How many such workers the resources hold."""
+        count = resources.get("CPU", 0) // self.cpus
+        return int(min(count, resources.get("GPU", 0) // self.gpus) if self.gpus else count)
+
+    def confine(self, options: Options) -> Options:
+        """With no GPU reserved, `auto` must not take one that Ray may promise to another."""
+        return options if self.gpus else replace(options, device="cpu")
 
 
 def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Resources) -> Needs:
@@ -44,8 +55,4 @@ def _widest(workers: int, nodes: Sequence[Resources], free: Resources) -> Needs 
 
 
 def _room(needs: Needs, nodes: Sequence[Resources], free: Resources) -> int:
-    def fit(resources: Resources) -> int:
-        count = resources.get("CPU", 0) // needs.cpus
-        return int(min(count, resources.get("GPU", 0) // needs.gpus) if needs.gpus else count)
-
-    return min(sum(map(fit, nodes)), fit(free))
+    return min(sum(map(needs.fit, nodes)), needs.fit(free))

@@ -25,10 +25,7 @@ def _settle(assignment: Assignment) -> Launch:
     catalog.check(assignment.options.connector, assignment.options.kv_store)
     folder = fetch(assignment.model)
     # Share the node with as many engines as Ray could put here, so that a late one has room too.
-    room = node["Resources"]["CPU"] // assignment.cpus
-    if assignment.gpus:
-        room = min(room, node["Resources"]["GPU"] // assignment.gpus)
-    options = resolve(assignment.options, folder, max(int(room), 1))
-    threads = min(options.threads or 1, assignment.cpus)
+    options = resolve(assignment.options, folder, max(assignment.needs.fit(node["Resources"]), 1))
+    threads = min(options.threads or 1, assignment.needs.cpus)
     options = replace(options, host=node["NodeManagerAddress"], threads=threads)
     return Launch(assignment.name, str(folder), options, assignment.cluster_key)

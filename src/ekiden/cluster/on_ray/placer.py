@@ -68,7 +68,7 @@ async def _run(plan: Plan, report: Callable[[Report], None]) -> None:
     joined.set()
     threading.Thread(target=_exit_with_cluster, daemon=True).start()
     keepers = {name: Keeper(name, plan, needs, report) for name in plan.workers}
-    report(Connected())
+    report(Connected(needs))
     async with asyncio.TaskGroup() as group:
         while order := await orders.get():
             keepers[order.name].start(group)
