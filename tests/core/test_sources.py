@@ -7,6 +7,7 @@ import pytest
 from ekiden.cache.layout import Kind
 from ekiden.cache.prefix import tail
 from ekiden.core.planner import Leg, Plan, make_plan
+from ekiden.core.stores import REFRESH_SECONDS
 from ekiden.protocol.events import Cancel, Fetch, Found, Lookup, Save, Settled, Transfer
 from ekiden.protocol.messages import Abort, Claim, Submit
 from tests.support.rig import BLOCK, DENSE, HYBRID, LAYOUTS, Rig, generate, prompt
@@ -131,6 +132,35 @@ def test_what_a_connector_brings_is_saved_to_a_store_of_the_same_name():
     rig.decoder = rig.start("D", endpoints={"memory": b"D"}, stores=STORES)
     rig.assert_served(rig.submit_with_ticket(5 * BLOCK + 1), memory=5 * BLOCK)
     assert [len(rig.shelves[store]) for store in STORES] == [6, 6]  # one is the answer's
+
+
+@every_layout
+def test_a_prefix_in_use_is_kept_in_the_stores_and_no_request_waits_for_that(layout):
+    rig = StoreRig(layout)
+
+    def ask(name):
+        rig.history.clear()
+        request = generate(name, prompt(5 * BLOCK + 1), max_tokens=1)
+        rig.send("D", Submit(request))
+        rig.assert_exact(request)
+
+    ask("first")
+    ask("soon after")
+    assert not rig.seen(Lookup | Save)
+    rig.wait(REFRESH_SECONDS)
+    rig.hold(Lookup)
+    ask("while the stores are silent")
+    rig.wait(REFRESH_SECONDS)
+    assert [cancel.source for cancel in rig.seen(Cancel)] == list(STORES)
+    rig.hold()
+    rig.shelves["file"].clear()
+    ask("after one has lost it")
+    assert [lookup.store for lookup in rig.seen(Lookup)] == list(STORES)
+    assert [save.stores for save in rig.seen(Save)] == [("file",)]
+    rig.assert_nothing_held()
+    rig.decoder = rig.start("D", stores=("file",))
+    ask("after a restart")
+    assert rig.decoder.status.prompt_tokens.loaded == {"file": 5 * BLOCK}
 
 
 def test_a_hang_up_with_a_load_and_a_save_pending_strands_nothing():

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ekiden.cache.ledger import Ledger
 from ekiden.cli.main import main
+from ekiden.core import stores
 from ekiden.core.debts import Debts
 from ekiden.core.leases import Leases
 from ekiden.core.loads import Loads
@@ -32,6 +33,11 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
         *(f"token from {source}" for source in ("tcp", "memory", "file")),
     }
     assert {name for name in expected if counts[name] < 10} == set()
+
+
+def test_refreshing_the_stores_at_every_request_breaks_no_promise(monkeypatch):
+    monkeypatch.setattr(stores, "REFRESH_SECONDS", 0)
+    assert [seed for seed in range(60) if simulate(seed).failure] == []
 
 
 def test_a_trace_does_not_depend_on_the_hash_seed():
