@@ -130,6 +130,27 @@ def test_every_route_gives_the_same_bits(model):
     assert rig.answer(resumed) == tuple(column[9:] for column in alone[-1])
 
 
+def test_mamba_exports_whole_blocks_plus_one_token_again_with_no_step_and_at_one_size():
+    rig = RealRig(tiny_models.cached("mamba"))
+    rig.start("P")
+    for length in (17, 161):
+        tokens = list(range(length, 2 * length))
+        rig.export("P", tokens)
+        steps = len(rig.seen(Step))
+        ticket = rig.export("P", tokens)
+        assert len(rig.seen(Step)) == steps
+        answers = []
+        for name, fields in (("local", {}), ("loaded", {"ticket": ticket})):
+            decoder, request = (
+                rig.start("D"),
+                generate(f"{name}-{length}", tokens, 3, GREEDY, **fields),
+            )
+            rig.send("D", Submit(request))
+            answers.append(rig.answer(request))
+        assert answers[0] == answers[1]
+        assert decoder.status.loaded_bytes == rig.layout.groups[0].block_bytes
+
+
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
 def test_every_route_gives_the_same_bits_in_int8(family):
     check_every_route(tiny_models.cached(family), LENGTHS, quantization="int8")

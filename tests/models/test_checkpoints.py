@@ -95,6 +95,11 @@ def test_the_old_spelling_of_rope_is_the_same_model(tmp_path, key):
     assert fingerprint(tmp_path) == fingerprint(draft.original)
 
 
+def test_an_original_length_outside_the_rope_settings_wins(tmp_path):
+    folder = Draft(tmp_path, "llama", shape=1).set(original_max_position_embeddings=16).save()
+    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+
+
 def test_published_qwen2_names_its_window_layers_by_a_count(tmp_path):
     assert Draft(tmp_path, "qwen2", shape=1).set(layer_types=DROP).answers_as_before()
 
@@ -152,6 +157,13 @@ def test_published_qwen3_5_nests_its_text_model(tmp_path):
     assert draft.answers_as_before()
 
 
+def test_a_classifier_around_a_nested_text_model_is_refused(tmp_path):
+    draft = Draft(tmp_path, "gemma3_text", shape=1).set(architectures=DROP)
+    outer = {"model_type": "gemma3", "architectures": ["Gemma3ForSequenceClassification"]}
+    draft.config = outer | {"text_config": draft.config}
+    assert "Gemma3ForSequenceClassification" in refusal(draft.save())
+
+
 def test_granite_has_two_names_for_its_layers_and_experts(tmp_path):
     draft = Draft(tmp_path, "granitemoehybrid")
     draft.set(layer_types=["mamba", "attention", "mamba", "mamba"], position_embedding_type="nope")
@@ -188,6 +200,11 @@ def test_published_mamba_spells_its_table_rank_and_limits_differently(tmp_path):
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor"),
         ("llama", {"rope_parameters": 3}, "rope_parameters"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters"),
+        ("qwen2", {"is_causal": False}, "is_causal"),
+        ("mistral", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("llama", {"hidden_act": "relu"}, "relu"),
         ("llama", {"hidden_size": DROP}, "hidden_size"),
         ("llama", {"hidden_size": "64"}, "hidden_size"),

@@ -97,7 +97,7 @@ def _read_config(folder: Path) -> Config:
     outer = Config(read_json(folder / "config.json"))
     config = Config(outer.mapping("text_config") or outer.values)
     if outer.has("text_config"):  # the outer model names the family, and owns the output layer
-        owned = ("model_type", "tie_word_embeddings")
+        owned = ("model_type", "architectures", "tie_word_embeddings")
         config.values |= {name: outer.values[name] for name in owned if outer.has(name)}
     if outer.has("quantization_config") or config.has("quantization_config"):
         raise EkidenError(

@@ -44,4 +44,8 @@ def build_model(checkpoint: Checkpoint, ops: Backend) -> Decoder:
     for name in Config(config.values).sequence("architectures", []):
         if not str(name).endswith(("CausalLM", "ConditionalGeneration", "LMHeadModel")):
             raise EkidenError(f"The architecture {name!r:.80} does not generate text.")
+    # transformers honours these two in every family.
+    config.refuse("per_layer_config")
+    if not Config(config.values).flag("is_causal", True):
+        config.reject("is_causal", "true: Ekiden does not implement bidirectional attention")
     return build(Scope(checkpoint, ops))

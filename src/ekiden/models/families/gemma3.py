@@ -7,9 +7,7 @@ from ekiden.models.config import Config
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Block, Decoder, Norm, decoder
-from ekiden.models.layers.feed_forward import (
-    gated_mlp,
-)
+from ekiden.models.layers.feed_forward import gated_mlp
 from ekiden.models.layers.stack import layer_indices
 from ekiden.models.scope import Scope
 

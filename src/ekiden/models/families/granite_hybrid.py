@@ -6,12 +6,7 @@ from ekiden.models.config import Config
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Decoder, Layer
-from ekiden.models.layers.feed_forward import (
-    Mixture,
-    require_silu,
-    stacked_experts,
-    two_products,
-)
+from ekiden.models.layers.feed_forward import Mixture, require_silu, stacked_experts, two_products
 from ekiden.models.layers.recurrent import Mamba2Mixer, Mamba2Shape
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.scope import Scope

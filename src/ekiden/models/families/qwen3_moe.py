@@ -4,12 +4,7 @@ from ekiden.models.families import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Decoder, Layer
-from ekiden.models.layers.feed_forward import (
-    Expert,
-    Mixture,
-    gated_mlp,
-    stacked_experts,
-)
+from ekiden.models.layers.feed_forward import Expert, Mixture, gated_mlp, stacked_experts
 from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.scope import Scope
 

@@ -10,18 +10,32 @@ from ekiden.models.config import Config
 
 def settings(config: Config) -> dict[str, Any]:
     """Old configs have rope_theta and rope_scaling, where new ones have rope_parameters."""
-    loose = ("rope_theta", "partial_rotary_factor")
-    outer = {name: config.values[name] for name in loose if config.has(name)}
-    return outer | (config.mapping("rope_scaling") or config.mapping("rope_parameters"))
+
+    def loose(*names: str) -> dict[str, Any]:
+        return {name: config.values[name] for name in names if config.has(name)}
+
+    name = "rope_scaling" if config.mapping("rope_scaling") else "rope_parameters"
+    if any(isinstance(value, dict) for value in config.mapping(name).values()):
+        config.reject(name, "one set of settings for all layers")
+    own = loose("rope_theta", "partial_rotary_factor") | config.mapping(name)
+    return own | loose("original_max_position_embeddings")  # which wins in transformers too
 
 
 def frequencies(
-    config: Config, head_dim: int, values: dict[str, Any] | None = None, name: str = "rope"
+    config: Config,
+    head_dim: int,
+    values: dict[str, Any] | None = None,
+    name: str = "rope",
+    *,
+    partial: bool = False,  # whether the family may leave some of a head's columns unturned
 ) -> Array:
     values = settings(config) if values is None else values
     rope = config.section(name, {"rope_type": values.get("type"), **values})
     kind = rope.choice("rope_type", ("default", "linear", "llama3"), "default")
-    dim = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    share = rope.number("partial_rotary_factor", 1.0)
+    if share != 1 and not partial:
+        rope.reject("partial_rotary_factor", "1 in this family")
+    dim = int(head_dim * share)
     if dim % 2 or not 0 < dim <= head_dim:
         config.reject("head_dim", "such that an even number of its columns are rotated")
     # Rounded where PyTorch rounds, since far positions magnify the last bit.
