@@ -36,3 +36,12 @@ def tune():
         return launch(*arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+    # In Triton 3.6, a loop's bounds go through a conversion that NumPy 2.4 has removed.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def allow_loops(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = allow_loops
