@@ -92,6 +92,7 @@ def hand_off_and_restart(connector, folder):
         assert scores == pytest.approx(computed["logprobs"]["token_logprobs"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_cuda_engines_hand_off_over_another_packages_connector_and_fill_a_store(tmp_path):
     hand_off_and_restart("relay", tmp_path)
 

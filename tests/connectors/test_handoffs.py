@@ -59,6 +59,7 @@ def test_no_connector_and_no_fault_in_mid_transfer_changes_the_answer(family, tm
         assert "Traceback" not in server.output, server.output
 
 
+@pytest.mark.slow
 def test_workers_use_the_first_connector_that_both_have_and_share_a_mooncake_store():
     need("nixl", "mooncake")
     model, cache = tiny_models.cached("granitemoehybrid"), ("--kv-cache-memory-bytes", "16M")

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.services import need, private_network
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,7 @@ def run(script, **env):
     return result.stderr
 
 
+@pytest.mark.slow
 def test_nixl_over_tcp_alone_writes_nothing_late_and_outlives_its_peer():
     # On one host NIXL copies at once from shared memory. Between hosts, reads can be pending.
     need("nixl")
@@ -35,6 +38,7 @@ with Bench("nixl") as bench:
         run(script, UCX_TLS="tcp")
 
 
+@pytest.mark.slow
 def test_mooncake_reads_a_restarted_peer_on_its_old_port_and_refuses_the_old_endpoint():
     need("mooncake")
     script = """
@@ -73,6 +77,7 @@ asyncio.run(hand_off_between_devices("nixl"))
         assert "VRAM memory is detected as host" in run(script)
 
 
+@pytest.mark.slow
 def test_mooncake_moves_blocks_between_gpus_and_hosts():
     need("mooncake")
     with private_network():

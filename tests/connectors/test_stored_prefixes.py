@@ -29,7 +29,9 @@ def entries(folder):
     return set(folder.glob("*/*.kv"))
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("gemma3_text", marks=pytest.mark.slow), "granitemoehybrid"]
+)
 def test_a_prefix_outlives_a_restart_and_damage_costs_a_recompute(family, tmp_path):
     model, flags = tiny_models.cached(family), ("--kv-store", tmp_path.as_uri(), *CACHE)
     with Server(*flags, model=model) as server:

@@ -98,7 +98,7 @@ def test_a_fetch_that_is_cancelled_before_it_begins_still_settles():
     play(story, "memory://")
 
 
-@pytest.mark.parametrize("kind", ["redis", "mooncake"])
+@pytest.mark.parametrize("kind", ["redis", pytest.param("mooncake", marks=pytest.mark.slow)])
 def test_a_server_that_starts_late_and_restarts_is_used_whenever_it_is_there(kind, caplog):
     async def story(board):
         for life in (b"first", b"second"):

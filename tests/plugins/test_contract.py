@@ -60,6 +60,7 @@ def test_another_packages_store_is_found_and_judged(tmp_path):
     assert "FAILED  takes a new value after a read and a delete" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_connector_that_writes_after_settling_is_caught(tmp_path):
     result = check("hasty", **install_plugins(tmp_path))
     assert result.returncode == 1
