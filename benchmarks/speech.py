@@ -101,18 +101,19 @@ def connect(url):
 
 
 async def first_audio(flags, _):
-    print("async_chunks  first audio  first token  last token  last audio  silence  (seconds)")
+    names = ("first token", "first audio", "last token", "last audio", "silence")
+    print("async_chunks", *(f"{name:>12}" for name in names), " (seconds)")
     firsts = []
     for mode in ("true", "false"):
         with serve(f"async_chunks = {mode}", flags) as url:
             async with connect(url) as http:
                 await chat(http, "Hello.", 8)
                 runs = [await chat(http, question, 120) for question in QUESTIONS]
-        for run in runs:
-            print(
-                f"{mode:12}  {run.first:11.3f}  {run.text_start:11.3f}  {run.text_end:10.2f}  "
-                f"{run.last:10.2f}  {run.silence:7.2f}"
-            )
+        rows = [(run.text_start, run.first, run.text_end, run.last, run.silence) for run in runs]
+        for row in rows:
+            print(f"{mode:12}", *(f"{seconds:12.3f}" for seconds in row))
+        medians = map(statistics.median, zip(*rows, strict=True))
+        print(f"{'  median':12}", *(f"{seconds:12.3f}" for seconds in medians))
         firsts.append([run.first for run in runs])
     ratios = [on / off for on, off in zip(*firsts, strict=True)]
     print("first audio, on over off:", *(f"{ratio:.1%}" for ratio in ratios))

@@ -63,8 +63,13 @@ def test_the_first_clause_is_short_and_ends_on_a_word_that_can_bear_a_pause():
         "where each runner hands a sash",
         "to the next one in the team of six.",
     ]
-    cutter = ClauseCutter(Style("any"), True, 3)
-    assert [chunk.text for chunk in cutter.add("Sure, t", False)] == ["Sure,"]
+
+
+@pytest.mark.parametrize(("text", "first"), [("Sure,", "Sure,"), ("1,", ""), ("It is", "")])
+def test_the_first_clause_waits_for_the_next_word_only_if_that_could_change_it(text, first):
+    (chunk,) = ClauseCutter(Style("any"), True, 2).add(text, False)
+    assert chunk.text == first
+    assert cut("Sure!", "\n1. Go", first_words=2) == ["Sure!", "1, Go."]
 
 
 @pytest.mark.parametrize("text", ["word " * 500, "x" * 4096, "7" * 4096, "& " * 50 + "%a" * 999])

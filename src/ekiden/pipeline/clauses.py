@@ -17,6 +17,7 @@ _WIDE_STOPS = "\u3002\uff01\uff1f\uff0c\uff1b"  # no space follows these
 _SENTENCE_ENDS = tuple(".!?\u2026\u0964\u061f\u3002\uff01\uff1f")
 _PHRASE_ENDS = tuple(",;:\u2014\u060c\uff0c\uff1b")
 _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
+_PLAIN_PAUSE = re.compile(r"[^\W\d_]+[,!?]")  # as in "Sure,": no need to see what follows
 
 
 class ClauseCutter:
@@ -47,6 +48,8 @@ class ClauseCutter:
             if (self._gap or full) and self._end_word(character):
                 clauses += self._end_clause(self._starts_line)
             self._word += character
+            if self._hurried and _PLAIN_PAUSE.fullmatch(self._word) and self._end_word(""):
+                clauses += self._end_clause(ends_line=False)
         if last:
             self._end_word("")
             clauses += self._end_clause(ends_line=True)
@@ -62,6 +65,7 @@ class ClauseCutter:
         word, started_line, ends_line = self._word, self._starts_line, self._gap == "\n"
         self._word, self._gap = "", ""
         if not word:
+            self._starts_line |= ends_line
             return False
         self._starts_line = ends_line
         if started_line and not ends_line:
