@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -315,6 +316,13 @@ def test_the_stage_rests_when_idle_and_the_front_end_holds_no_runtime(server):
         assert [
             n for n in ("libavcodec", "libtorch", "onnx", "llvmlite", "espeak") if n in loaded
         ] == ["libavcodec"]
+
+
+def test_start_up_names_the_voice_and_gives_a_command_that_speaks(server, tmp_path):
+    assert f"speaking as {VOICE}" in server.output
+    (command,) = (line for line in server.output.splitlines() if SPEECH in line)
+    subprocess.run([*shlex.split(command), "-s", "--noproxy", "*"], cwd=tmp_path, check=True)
+    assert np.abs(read_audio((tmp_path / "hello.mp3").read_bytes())).max() > 0.05
 
 
 def test_the_example_writes_a_spoken_answer(server, pytestconfig, tmp_path):

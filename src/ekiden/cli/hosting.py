@@ -52,13 +52,19 @@ class Host:
             context += f" (raise --kv-cache-memory-bytes for the model's {fleet.max_model_len:,})"
         hint = ", with the key in EKIDEN_API_KEY" if self._options.api_key else ""
         lines = [f"Ready at {self._url} after {seconds:.1f} s, with a context of {context}.", ""]
-        width = max(map(len, fleet.workers))
-        lines += [f"  {name:<{width}}  {_describe(link)}" for name, link in fleet.workers.items()]
+        parts = {name: _describe(link) for name, link in fleet.workers.items()}
+        for stage in frontend.stages():
+            parts[stage.id] = f"process {stage.pid}, speaking as {', '.join(stage.voices)}"
+        width = max(map(len, parts))
+        lines += [f"  {name:<{width}}  {text}" for name, text in parts.items()]
         lines += ["", f"Open {self._url}/ for the status page. Ctrl-C stops the server."]
         lines += [f"From another terminal{hint}, try:", ""]
         if frontend.tokenizer.template.exists:
             lines.append(f"  {shlex.join(['ekiden', 'chat', '--url', self._url])}")
-        say("\n".join([*lines, f"  {self._example(frontend)}", ""]))
+        lines.append(f"  {self._example(frontend)}")
+        if frontend.speech is not None:
+            lines.append(f"  {self._curl('/v1/audio/speech', {'input': 'Hello!'})} -o hello.mp3")
+        say("\n".join([*lines, ""]))
 
     def _example(self, frontend: "Frontend") -> str:
         body: dict[str, object] = {"model": frontend.model}
@@ -69,6 +75,9 @@ class Host:
             path = "/v1/completions"
             body["prompt"] = "A relay race is"
         body["max_tokens"] = min(64, frontend.fleet.max_model_len // 2)
+        return self._curl(path, body)
+
+    def _curl(self, path: str, body: dict[str, object]) -> str:
         words = ["curl", self._url + path, "-H", "Content-Type: application/json"]
         key = ' -H "Authorization: Bearer $EKIDEN_API_KEY"' if self._options.api_key else ""
         return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
