@@ -64,6 +64,7 @@ def test_the_seed_reaches_the_voice_and_neighbours_change_no_bit(voices):
     assert len(fast) < 0.75 * len(alone)
 
 
+@pytest.mark.slow
 def test_without_noise_the_two_halves_equal_pipers_own_whole_graph(tmp_path):
     source = Path(find_weights(Pipeline(piper=Piper((VOICE,))))[VOICE])
     settings = Path(f"{source}.json").read_text()

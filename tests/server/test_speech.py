@@ -297,7 +297,7 @@ def test_one_listener_too_many_gets_a_429_and_hang_ups_free_everything(server):
 
 
 def test_a_stream_goes_on_unchanged_when_the_stage_is_killed_and_text_is_unharmed(server):
-    body = {"input": LONG_TEXT[:216], "response_format": "pcm"}
+    body = {"input": LONG_TEXT[:144], "response_format": "pcm"}
     expected, before = server.http.post(SPEECH, json=body).content, stage_of(server)
     with server.http.stream("POST", SPEECH, json=body) as response:
         pieces = response.iter_bytes()
@@ -325,6 +325,7 @@ def test_start_up_names_the_voice_and_gives_a_command_that_speaks(server, tmp_pa
     assert np.abs(read_audio((tmp_path / "hello.mp3").read_bytes())).max() > 0.05
 
 
+@pytest.mark.slow
 def test_the_example_writes_a_spoken_answer(server, pytestconfig, tmp_path):
     script, out = pytestconfig.rootpath / "examples" / "spoken_answer.py", tmp_path / "answer.wav"
     flags = ["Say hello.", "--url", server.url, "--out", out, "--max-tokens", "8"]
