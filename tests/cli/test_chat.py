@@ -33,8 +33,14 @@ def test_a_model_cannot_send_the_terminal_commands(capsys):
         assert main(["chat", "--url", url, "Hi"]) == 0
     assert tuple(capsys.readouterr()) == (
         "a\\x1b]52;c;eA==\\x07\\x9b2Jb\\x08\\u202e\té\n",
-        "\\x1b[5m",
+        "\\x1b[5m\n\n",
     )
+
+
+def test_reasoning_is_set_apart_from_the_answer(capsys):
+    with chat_server([{"reasoning": "Hm"}, {"reasoning": "."}, "Yes", "."]) as (url, _):
+        assert main(["chat", "--url", url, "Hi"]) == 0
+    assert tuple(capsys.readouterr()) == ("Yes.\n", "Hm.\n\n")
 
 
 def test_an_answer_that_breaks_off_is_an_error(capsys):

@@ -93,12 +93,16 @@ class _Conversation:
 
     def _stream(self, messages: list[dict[str, str]], parts: list[str]) -> str | None:
         body = {"model": self.model, "messages": messages, "stream": True, **self._fields}
-        finish = None
+        finish, thinking = None, False
         with self._endpoint.stream("/v1/chat/completions", _Chunk, body) as chunks:
             for choice in (choice for chunk in chunks for choice in chunk.choices or ()):
                 delta, finish = choice.delta or _Delta(), choice.finish_reason or finish
                 if thought := delta.reasoning or delta.reasoning_content:
                     _remark(thought)
+                    thinking = True
+                if thinking and (delta.content or finish):  # on a terminal, the two would run on
+                    _remark("\n\n")
+                    thinking = False
                 if delta.content:
                     parts.append(delta.content)
                     _write(printable(delta.content), sys.stdout)
