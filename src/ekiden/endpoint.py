@@ -40,8 +40,11 @@ class _Models(Struct):
 class Endpoint:
     """Each request has a new connection, since some servers reset those that are kept alive."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, silence_seconds: float = SILENCE_SECONDS
+    ) -> None:
         self.url = url
+        self._silence_seconds = silence_seconds
         try:
             parts = urlsplit(url)
             self._address = (parts.hostname or "", parts.port)
@@ -86,14 +89,16 @@ class Endpoint:
     def _open(self, path: str, body: object) -> Iterator[http.client.HTTPResponse]:
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        host, port = self._address
+        (host, port), patience = self._address, self._silence_seconds
         try:
-            with closing(kind(host, port or kind.default_port, timeout=SILENCE_SECONDS)) as link:
+            with closing(kind(host, port or kind.default_port, timeout=patience)) as link:
                 link.request(method, self._root + path, content, self._headers)
                 with link.getresponse() as response:
                     if response.status != 200:
                         raise self._refusal(response)
                     yield response
+        except TimeoutError:
+            raise EkidenError(f"{self.url} was silent for {patience:g} s.") from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             cause = getattr(error, "strerror", None) or repr(error)
             raise EkidenError(f"No answer from {self.url} ({cause}). Is it running?") from None

@@ -80,15 +80,17 @@ def test_a_tolerance_forgives_a_small_drift_and_no_more(fleet, bug, capsys):
 @pytest.mark.parametrize(
     ("name", "promises", "evidence"),
     [
-        ("drifts_after_a_cache_hit", "1", "from the prefix cache"),
+        ("drifts_after_a_cache_hit", "1 and 2", "from the prefix cache"),
         ("pulls_a_wrong_block", "1 and 2", "handed off with a ticket"),
         ("believes_any_ticket", "2", "a ticket for another prompt"),
+        ("trips_on_a_forgery", "2", "a forged ticket"),
+        ("never_streams", "1", "streamed"),
         ("keeps_blocks", "3", "decode-0 gives everything back"),  # last: it leaves them stranded
     ],
 )
 def test_a_broken_promise_is_found(fleet, bug, capsys, name, promises, evidence):
     bug.write_text(name)
-    code, output = verify(fleet, capsys, "--wait-seconds", "2")
+    code, output = verify(fleet, capsys, "--wait-seconds", "2", "--timeout-seconds", "2")
     bug.write_text("")
     assert code == 3, output
     assert f"Broken: promise {promises}." in output

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 BROKEN_EXIT_CODE = 3
 
-_RANGES = {"prompt_tokens": (8, 2**20), "tolerance": (0, 10), "wait_seconds": (1, 86400)}
+_RANGES = {
+    "prompt_tokens": (8, 2**20),
+    "tolerance": (0, 10),
+    "wait_seconds": (1, 86400),
+    "timeout_seconds": (1, 86400),
+}
 _LABELS = {"ok": "ok", "broken": "BROKEN", "unchecked": "not checked"}
 
 EXAMPLES = """examples:
@@ -53,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="how long to wait for each worker to be idle for a moment (default: 15)",
     )
+    add(
+        "--timeout-seconds",
+        type=float,
+        default=120.0,
+        metavar="S",
+        help="a request that is unanswered for this long has failed (default: 120)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -64,7 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name, (least, most) in _RANGES.items():
         if not least <= (value := getattr(arguments, name)) <= most:
             raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {most:,}.")
-    endpoint = Endpoint(arguments.url, arguments.api_key or os.environ.get("EKIDEN_API_KEY"))
+    key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
+    endpoint = Endpoint(arguments.url, key, arguments.timeout_seconds)
     probe = Probe(endpoint, arguments.prompt_tokens, arguments.tolerance, _say)
     workers = ", ".join(worker.id for worker in probe.workers_before)
     _say(f"Verifying {probe.model.id} at {arguments.url}, on {workers}.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ekiden.errors import EkidenError
-from ekiden.verify.findings import Finding, check
+from ekiden.verify.findings import Finding
 from ekiden.verify.probe import ANSWER_TOKENS, Answer, Probe, new_salt
 
 AT_ONCE = 3
@@ -14,13 +14,13 @@ AT_ONCE = 3
 
 def check_answers(probe: Probe, expected: Answer) -> Iterator[Finding]:
     routes = _Routes(probe, expected, new_salt())
-    yield check("by the server's own choice of route", routes.plain)
-    yield check("from the prefix cache", routes.cached)
-    yield check("handed off with a ticket", routes.handed_off)
-    yield check("streamed", routes.streamed)
-    yield check(f"{AT_ONCE} at once", routes.together)
-    yield check("resumed halfway, as after a failover", routes.resumed)
-    yield check("sampled with a seed", routes.sampled)
+    yield probe.check("by the server's own choice of route", routes.plain)
+    yield probe.check("from the prefix cache", routes.cached)
+    yield probe.check("handed off with a ticket", routes.handed_off)
+    yield probe.check("streamed", routes.streamed)
+    yield probe.check(f"{AT_ONCE} at once", routes.together)
+    yield probe.check("resumed halfway, as after a failover", routes.resumed)
+    yield probe.check("sampled with a seed", routes.sampled)
     yield Finding("unchecked", "a real failover or preemption", "It would disturb other clients.")
 
 

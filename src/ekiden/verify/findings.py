@@ -1,6 +1,7 @@
 """What a check can conclude."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,10 @@ Verdict = Literal["ok", "broken", "unchecked"]
 
 class BrokenError(Exception):
     """Evidence against a promise, which no other client's traffic could have caused."""
+
+
+class LostError(EkidenError):
+    """A request got a server error, or no answer. Once, that may be chance."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,3 +33,15 @@ def check(subject: str, test: Callable[[], str | None]) -> Finding:
         return Finding("broken", subject, str(error))
     except EkidenError as error:
         return Finding("unchecked", subject, str(error))
+
+
+def twice_if_lost(test: Callable[[], str | None], control: Callable[[], object]) -> str | None:
+    """Tell a server that is in trouble from one that loses just this kind of request."""
+    with suppress(LostError):
+        return test()
+    control()
+    try:
+        return test()
+    except LostError as error:
+        control()
+        raise BrokenError(f"It failed twice, while other requests were served. {error}") from None

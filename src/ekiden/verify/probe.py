@@ -12,7 +12,7 @@ from msgspec import Struct
 from ekiden.endpoint import Endpoint, RefusedError
 from ekiden.errors import EkidenError
 from ekiden.protocol.status import BlockCounts, PoolStatus, RequestCounts
-from ekiden.verify.findings import BrokenError
+from ekiden.verify.findings import BrokenError, Finding, LostError, check, twice_if_lost
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class Probe:
         }
 
     def ask(self, prompt: Sequence[int], **fields: object) -> Answer:
-        reply = self._post(self.body(prompt, **fields))
+        reply = _answered(lambda: self._post(self.body(prompt, **fields)))
         cached = reply.usage.prompt_tokens_details.cached_tokens if reply.usage else 0
         return Answer(reply.id, _steps(reply.choices[:1]), cached)
 
@@ -129,7 +129,7 @@ class Probe:
             with self.endpoint.stream(COMPLETIONS, Reply, self.body(prompt, stream=True)) as chunks:
                 return Answer("", _steps([choice for each in chunks for choice in each.choices]))
 
-        return _patiently(read)
+        return _answered(lambda: _patiently(read))
 
     def reference(self, prompt: Sequence[int]) -> Answer:
         """A prompt that is scored is neither handed off nor cached, so one worker computes it."""
@@ -145,6 +145,10 @@ class Probe:
                 self.lease_seconds = milliseconds / 1000
                 return parameters
         raise EkidenError("The prefiller gave no ticket, as when leases fill its cache.")
+
+    def check(self, subject: str, test: Callable[[], str | None]) -> Finding:
+        """For a test whose requests must be answered, and not only answered rightly."""
+        return check(subject, lambda: twice_if_lost(test, lambda: self.reference(self.prompt)))
 
     def compare(self, answer: Answer, expected: Answer) -> None:
         if len(answer.steps) != len(expected.steps):
@@ -187,6 +191,15 @@ def _steps(choices: Sequence[_Choice]) -> list[tuple[int, float]]:
     if not steps:
         raise EkidenError("The server gave no tokens.")
     return steps
+
+
+def _answered(request: Callable[[], T]) -> T:
+    try:
+        return request()
+    except EkidenError as error:
+        if isinstance(error, RefusedError) and error.status < 500:
+            raise
+        raise LostError(str(error)) from None
 
 
 def _patiently(request: Callable[[], T]) -> T:

@@ -13,16 +13,16 @@ from ekiden.errors import EkidenError
 from ekiden.verify.findings import BrokenError, Finding, check
 from ekiden.verify.probe import Answer, Probe, new_salt
 
-# A full queue, a restart, or a proxy's own trouble: none says anything about the ticket.
-_INNOCENT_STATUSES = (401, 403, 408, 429, 502, 503, 504)
+# A full queue, or a proxy's own rules: neither says anything about the ticket.
+_INNOCENT_STATUSES = (401, 403, 408, 429)
 
 
 def check_tickets(probe: Probe, expected: Answer) -> Iterator[Finding]:
     tickets = _Tickets(probe, expected)
-    yield check("a ticket for another prompt", tickets.for_another_prompt)
-    yield check("a spent ticket", tickets.spent)
-    yield check("a forged ticket", tickets.forged)
-    yield check("a misshapen ticket", tickets.misshapen)
+    yield probe.check("a ticket for another prompt", tickets.for_another_prompt)
+    yield probe.check("a spent ticket", tickets.spent)
+    yield probe.check("a forged ticket", tickets.forged)
+    yield probe.check("a misshapen ticket", tickets.misshapen)
     yield check("no engine was lost meanwhile", tickets.engines_survived)
     yield Finding("unchecked", "a transfer that is cut or late", "A client cannot cause one.")
 

@@ -3,6 +3,7 @@
 The file that SABOTAGE_FILE names says which bug is live, so one server can have each in turn.
 """
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from ekiden.core.context import Context
 from ekiden.core.debts import Debts
 from ekiden.core.loads import Loads
 from ekiden.protocol.requests import Output
+from ekiden.server.exchange import Exchange
+from ekiden.server.transfers import Transfer
 
 
 def plant(owner, method):
@@ -46,6 +49,18 @@ def drifts_after_a_cache_hit(right, context, link, message):
 def believes_any_ticket(right, *arguments):
     objection = right(*arguments)
     return None if objection == "other_tokens" else objection
+
+
+@plant(Exchange, "_stream")
+def never_streams(right, *arguments):
+    return asyncio.Event().wait()
+
+
+@plant(Transfer, "__init__")
+def trips_on_a_forgery(right, transfer, parameters, *arguments):
+    if "0" * 64 in str(parameters):
+        raise ValueError("A planted bug.")
+    right(transfer, parameters, *arguments)
 
 
 @plant(Tables, "clear")
