@@ -1,19 +1,24 @@
 """Random requests to a tiny model with a Qwen-like template, on one engine and across a split."""
 
 import json
+import os
 import random
 import re
+import signal
+from collections import defaultdict
 
 import pytest
 
 from tests.support import tiny_models
-from tests.support.dialects import CLOCK, HERMES, WEATHER, dress
+from tests.support.dialects import CLOCK, HERMES, WEATHER, dress, tool
 from tests.support.servers import Server
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 THINK, END_THINK, CALL = "3", "4", "5"  # the markers' token ids
 ASK = [{"role": "user", "content": "Hi"}]
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 8, "maxItems": 12}
+
+STREAM = {"stream": True, "return_token_ids": True}
 
 SHARED = {
     "n": [2, 3],
@@ -73,6 +78,27 @@ def outcome(server, path, body):
     return response.status_code, reply.get("choices"), reply.get("usage"), reply.get("error")
 
 
+def digest(choices):
+    """What whole choices say, or the chunks that make them up, by index and field."""
+    said = defaultdict(str)
+    for choice in choices:
+        parts = choice | choice.get("message", {}) | choice.get("delta", {})
+        for name in ("text", "content", "reasoning", "finish_reason"):
+            said[choice["index"], name] += parts.get(name) or ""
+        for call in parts.get("tool_calls", ()):
+            said[choice["index"], "calls"] += "".join(call["function"].values())
+        for name, column in {"ids": parts["token_ids"], **(parts["logprobs"] or {})}.items():
+            said[choice["index"], f"scores: {name}"] += "".join(map("{!r},".format, column))
+    return said
+
+
+def streamed(server, path, body):
+    with server.http.stream("POST", path, json=body | STREAM) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                yield from json.loads(line.removeprefix("data: "))["choices"]
+
+
 def test_random_requests_get_the_same_reply_split_or_lone(pair):
     (lone, split), rng, finishes = pair, random.Random(0), set()
     for case in range(60):
@@ -83,6 +109,9 @@ def test_random_requests_get_the_same_reply_split_or_lone(pair):
         for counts in filter(None, (usage, handed[2])):
             del counts["prompt_tokens_details"]  # prompts of one request may share a prefix
         assert handed == (status, choices, usage, error), body
+        if choices and case % 3 == 0:
+            again = body | {"cache_salt": f"{case} streamed"}
+            assert digest(streamed(split, path, again)) == digest(choices), body
         finishes |= {choice["finish_reason"] for choice in choices or ()}
     assert finishes == {"stop", "length", "tool_calls"}
     assert split.metric("ekiden_handoffs_total") > 40
@@ -157,3 +186,20 @@ def test_a_template_gets_tools_calls_and_reasoning_as_objects(pair):
     assert json.dumps(CLOCK) in prompt
     assert '<think>Hm.</think><tool_call>{"name": "f", "arguments": {"a": "é"}}' in prompt
     assert "<|im_start|>tool\nDone." in prompt
+
+
+def test_reasoning_and_a_call_go_on_unchanged_when_the_decoder_is_killed(pair):
+    _, split = pair  # last, since the decoder is left restarting
+    laps = tool("run", True, laps=DIGITS | {"minItems": 80, "maxItems": 80})
+    body = {"messages": ASK, "tools": [laps], "tool_choice": "required", "seed": 1}
+    body |= {"parallel_tool_calls": False, "logprobs": True, "logit_bias": {END_THINK: 12}}
+    body |= {"chat_template_kwargs": {"eager": True}, "max_tokens": 300, "temperature": 1}
+    expected = digest(outcome(split, CHAT, body)[1])
+    pid, chunks = split.worker("decode")["pid"], []
+    for chunk in streamed(split, CHAT, body):
+        if any("id" in call for call in chunk["delta"].get("tool_calls", ())):
+            os.kill(pid, signal.SIGKILL)
+        chunks.append(chunk)
+    assert digest(chunks) == expected
+    assert (bool(expected[0, "reasoning"]), expected[0, "finish_reason"]) == (True, "tool_calls")
+    assert split.metric("ekiden_failovers_total") == 1
