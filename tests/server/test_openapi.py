@@ -8,6 +8,7 @@ import httpx
 import jsonschema
 import pytest
 
+from ekiden.server.app import routes
 from tests.support import tiny_models
 from tests.support.dialects import CLOCK
 from tests.support.servers import Server
@@ -56,7 +57,12 @@ def test_rich_requests_and_replies_fit_the_description(small, stream):
         text = small.http.post(f"/v1/{path}completions", json=body).raise_for_status().text
         for event in text.split("\n\n")[:-2] if stream else [text]:
             check(name + ("Chunk" if stream else "Reply"), json.loads(event.removeprefix("data: ")))
-    assert "openapi.json" in small.http.get("/docs").text
+
+
+def test_every_route_is_described_but_those_for_browsers(small):
+    served = {route.path.replace(":path", "") for route in routes.routes}
+    described = set(small.http.get("/openapi.json").json()["paths"])
+    assert served ^ described == {"/", "/activity", "/docs", "/openapi.json"}
 
 
 def test_only_the_listed_origins_may_call_and_by_default_none(small, lone):

@@ -1,4 +1,4 @@
-"""The page at /, in a real browser over real servers, and the figures behind it."""
+"""The pages, in a real browser over real servers, and the figures behind them."""
 
 import re
 from contextlib import closing
@@ -127,6 +127,19 @@ def test_the_key_is_asked_for_and_an_answer_can_be_stopped(page, guarded):
     expect(page.locator(".request").first).to_contain_text("aborted")
     expect(page.locator(".request .route").first).to_have_text("Not split")
     guarded.wait_idle()
+
+
+def test_the_api_page_asks_for_the_key_and_does_without_its_cdn(browser, guarded):
+    shell = httpx.get(f"{guarded.url}/docs", trust_env=False)
+    assert (shell.status_code, "relay's model" in shell.text) == (401, False)
+    assert shell.text.count('"https://') == shell.text.count('integrity="sha384-') == 2
+    with closing(browser.new_context()) as context:
+        page = context.new_page()
+        page.route("https://**", lambda route: route.abort())
+        page.goto(f"{guarded.url}/docs")
+        page.get_by_label("API key").fill(guarded.api_key)
+        page.get_by_role("button", name="Open").click()
+        expect(page.locator("#plain")).to_contain_text("relay's model")
 
 
 def test_the_record_of_traffic_is_bounded_and_is_summed_for_the_log():

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -18,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ekiden.errors import EkidenError, UnavailableError
 from ekiden.protocol.status import WorkerStatus
-from ekiden.server import checks, metrics, openapi, status_page, tokenizing
+from ekiden.server import checks, metrics, openapi, pages, tokenizing
 from ekiden.server.body import parse_body, read_body
 from ekiden.server.exchange import Exchange, check_model, json_response
 from ekiden.server.frontend import Frontend
@@ -97,9 +96,7 @@ async def describe_api(request: Request) -> Response:
 
 @routes.get("/docs")
 async def show_docs() -> Response:
-    return get_swagger_ui_html(
-        openapi_url="openapi.json", title="Ekiden's API", swagger_favicon_url="data:,"
-    )
+    return pages.response("/docs")
 
 
 @routes.api_route("/health", methods=["GET", "HEAD"])
@@ -120,12 +117,12 @@ async def show_metrics(request: Request) -> Response:
     return Response(scrape.render(), media_type=metrics.CONTENT_TYPE)
 
 
-@routes.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+@routes.api_route("/", methods=["GET", "HEAD"])
 async def show_page() -> Response:
-    return status_page.response()
+    return pages.response("/")
 
 
-@routes.get("/activity", include_in_schema=False)
+@routes.get("/activity")
 async def show_activity(request: Request) -> Response:
     frontend = _frontend(request)
     activity = frontend.fleet.activity.describe(time.monotonic())
@@ -197,9 +194,9 @@ class _KeyGuard:
         if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
             await self._app(scope, receive, send)
             return
-        if scope["path"] == "/" and scope["method"] == "GET":
+        if scope["path"] in pages.PATHS and scope["method"] == "GET":
             # A browser cannot send the key until it has a page that asks for it.
-            await status_page.response(locked=True)(scope, receive, send)
+            await pages.response(scope["path"], locked=True)(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
         refusal = Refusal(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})

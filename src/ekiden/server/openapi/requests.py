@@ -67,7 +67,8 @@ def schemas(model: str) -> dict[str, Schema]:
         "TokenizeRequest": either(
             record(named | tokenize, prompt=text(maxLength=limits.MAX_TOKENIZED_CHARACTERS)),
             record(named | tokenize | _CONVERSATION, messages=_MESSAGES),
-        ),
+        )
+        | {"examples": [{"prompt": "A relay race is"}]},
         "DetokenizeRequest": record(named, tokens=array(COUNT, limits.MAX_DETOKENIZED_TOKENS)),
         **_chat_parts(),
         **_forms(),

@@ -23,11 +23,8 @@ function draw(status, activity) {
 function lock() {
   document.querySelector("main").hidden = true;
   byId("model").textContent = "";
-  byId("lock").hidden = false;
-  byId("lock-error").textContent = apiKey ? "That key was refused." : "";
-  byId("key").focus();
   showState("Locked", "");
-  rememberKey("");
+  askForKey(() => poll(true));
 }
 
 async function poll(first = false) {
@@ -43,13 +40,5 @@ async function poll(first = false) {
   }
   setTimeout(poll, POLL_MS);
 }
-
-byId("lock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  rememberKey(byId("key").value.trim());
-  byId("key").value = "";
-  byId("lock").hidden = true;
-  poll(true);
-});
 
 poll(true);

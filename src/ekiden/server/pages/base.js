@@ -40,6 +40,20 @@ function rememberKey(key) {
   } catch {}
 }
 
+function askForKey(then) {
+  byId("lock").hidden = false;
+  byId("lock-error").textContent = apiKey ? "That key was refused." : "";
+  byId("key").focus();
+  rememberKey("");
+  byId("lock").onsubmit = (event) => {
+    event.preventDefault();
+    rememberKey(byId("key").value.trim());
+    byId("key").value = "";
+    byId("lock").hidden = true;
+    then();
+  };
+}
+
 // Paths are relative, so that the page works under a proxy's prefix.
 async function call(path, options) {
   const headers = { "Content-Type": "application/json" };
