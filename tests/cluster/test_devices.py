@@ -127,6 +127,15 @@ def test_triton_without_pythons_headers_is_named(machine, tmp_path):
         choose_device(Options(device="cuda"))
 
 
+def test_an_old_pytorch_is_named_and_makes_auto_the_cpu(machine, tmp_path):
+    (tmp_path / "torch-2.9.1.dist-info").mkdir()
+    (tmp_path / "torch-2.9.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.1+cu128\n")
+    machine((8, GIB))
+    with pytest.raises(EkidenError, match=r"torch 2\.10 or later, but this is 2\.9\.1"):
+        choose_device(Options(device="cuda"))
+    assert choose_device(Options()).device == "cpu"
+
+
 def test_quantization_is_refused_on_cuda_and_makes_auto_the_cpu(machine):
     machine((9, GIB))
     with pytest.raises(EkidenError, match="Only the CPU has --quantization"):

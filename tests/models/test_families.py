@@ -8,6 +8,7 @@ from ekiden.options import DEFAULT_MODEL
 from ekiden.protocol.steps import Slice, Step
 from tests.support import tiny_models
 from tests.support.passes import Rig, error, random_tokens
+from tests.support.servers import Server
 
 TOKENS = random_tokens(300)  # more than one span of attention
 RECURRENT = ["mamba", "mamba2", "granitemoehybrid", "qwen3_5_text"]
@@ -108,6 +109,16 @@ def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
 def test_layers_of_one_kind_share_a_group(family, groups):
     layout = Rig(tiny_models.cached(family)).layout
     assert [(group.kind, group.window) for group in layout.groups] == groups
+
+
+def test_one_flag_sizes_every_pool_and_the_status_shows_each():
+    model = tiny_models.cached("qwen3_5_text")
+    with Server("--kv-cache-memory-bytes", "8M", model=model) as server:
+        server.complete(list(TOKENS[:40]), max_tokens=1)
+        server.wait_idle()
+        pools = server.worker()["pools"]
+    assert [(p["kind"], p["blocks"]["cached"]) for p in pools] == [("full", 2), ("state", 1)]
+    assert 0.99 < sum(p["blocks"]["total"] * p["block_bytes"] for p in pools) / 2**23 <= 1
 
 
 def test_a_window_wider_than_one_span_of_scores_matches_transformers():

@@ -2,9 +2,12 @@
 
 import ctypes
 import os
+import re
 import shutil
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +18,7 @@ MEMORY_SHARE = 0.9  # of a GPU's free memory, for all the engines on it
 UNVERIFIED = "The CUDA back end is unverified on hardware. --device cpu avoids it."
 
 _LIBRARY = "libcuda.so.1"
+_LEAST_VERSIONS = {"torch": (2, 10), "triton": (3, 6)}  # other extras allow an older PyTorch
 _LEAST_CAPABILITY = 8
 _CAPABILITY_MAJOR = 75  # a CUdevice_attribute
 
@@ -41,6 +45,14 @@ def require() -> list[Gpu]:
             "visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     extras.require("cuda", "torch", "triton")
+    for package, least in _LEAST_VERSIONS.items():
+        with suppress(metadata.PackageNotFoundError):  # a nightly build goes by another name
+            found = metadata.version(package)
+            if tuple(map(int, re.findall(r"\d+", found)[:2])) < least:
+                raise EkidenError(
+                    f"A GPU needs {package} {least[0]}.{least[1]} or later, but this is {found}. "
+                    "Upgrade it, or use --device cpu."
+                )
     folders = getattr(find_spec("torch"), "submodule_search_locations", ())
     if not any(Path(folder, "lib/libtorch_cuda.so").exists() for folder in folders):
         raise EkidenError(
