@@ -103,19 +103,22 @@ def connect(url):
 async def first_audio(flags, _):
     names = ("first token", "first audio", "last token", "last audio", "silence")
     print("async_chunks", *(f"{name:>12}" for name in names), " (seconds)")
-    firsts = []
-    for mode in ("true", "false"):
-        with serve(f"async_chunks = {mode}", flags) as url:
-            async with connect(url) as http:
+    results = {"true": [], "false": []}
+    # The two take turns, so that a drift in the machine's speed does not favour either.
+    with serve("async_chunks = true", flags) as on, serve("async_chunks = false", flags) as off:
+        async with connect(on) as early, connect(off) as late:
+            for http in (early, late):
                 await chat(http, "Hello.", 8)
-                runs = [await chat(http, question, 120) for question in QUESTIONS]
+            for question in QUESTIONS:
+                results["true"].append(await chat(early, question, 120))
+                results["false"].append(await chat(late, question, 120))
+    for mode, runs in results.items():
         rows = [(run.text_start, run.first, run.text_end, run.last, run.silence) for run in runs]
         for row in rows:
             print(f"{mode:12}", *(f"{seconds:12.3f}" for seconds in row))
         medians = map(statistics.median, zip(*rows, strict=True))
         print(f"{'  median':12}", *(f"{seconds:12.3f}" for seconds in medians))
-        firsts.append([run.first for run in runs])
-    ratios = [on / off for on, off in zip(*firsts, strict=True)]
+    ratios = [on.first / off.first for on, off in zip(*results.values(), strict=True)]
     print("first audio, on over off:", *(f"{ratio:.1%}" for ratio in ratios))
     print(f"median {statistics.median(ratios):.1%}")
 
