@@ -91,7 +91,7 @@ def complaint(server):
         server.stop()
 
 
-@pytest.mark.parametrize("fault", ["node killed", "link cut"])
+@pytest.mark.parametrize("fault", ["node killed", pytest.param("link cut", marks=pytest.mark.slow)])
 def test_a_hand_off_crosses_nodes_and_the_loss_of_one_costs_no_request(two_nodes, expected, fault):
     head, other = two_nodes.head, two_nodes.other
     with serve(two_nodes, "--prefill", 1, "--decode", 2) as server, ThreadPoolExecutor() as pool:
