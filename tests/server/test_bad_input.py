@@ -135,7 +135,8 @@ def test_a_bad_tool_or_form_is_named(lone, fields, param):
         (b"[]", "JSON object"),
         (b'{"n": ' + b"9" * 5000 + b"}", "digits"),
         (b'{"x": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
-        (b"[" * 1_000_000, "64 levels"),
+        (b"[" * 100_000, "64 levels"),
+        (b'{"x": "\\\\", "y": [' + b"[]," * limits.MAX_JSON_CONTAINERS, "objects and lists"),
     ],
     ids=lambda value: str(value[:16]),
 )
@@ -148,6 +149,10 @@ def test_input_right_at_the_limits_is_served(lone):
     stops = ["x" * limits.MAX_STOP_CHARACTERS] * limits.MAX_STOP_STRINGS
     reply = lone.complete([49151], max_tokens=1, x=nested, stop=stops, seed=-(2**63), logprobs=20)
     assert len(reply["choices"][0]["logprobs"]["top_logprobs"][0]) == 20
+
+
+def test_brackets_in_strings_count_towards_no_limit(lone):
+    assert lone.complete("Hi", max_tokens=1, x='"[{' * limits.MAX_JSON_CONTAINERS)["choices"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -1,4 +1,4 @@
-"""Reads a request's JSON body, within the limits on size, time and depth."""
+"""Reads a request's JSON body, within the limits on size, time and shape."""
 
 import asyncio
 import json
@@ -8,7 +8,12 @@ from fastapi import Request
 
 from ekiden.errors import InvalidRequestError
 from ekiden.server.checks import is_deeper
-from ekiden.server.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_JSON_DEPTH
+from ekiden.server.limits import (
+    MAX_BODY_BYTES,
+    MAX_BODY_SECONDS,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+)
 from ekiden.server.refusals import Refusal
 
 
@@ -32,6 +37,10 @@ def parse_body(body: bytearray) -> dict[str, Any]:
     NaN and lone surrogates get through, so that the check that refuses them can name the field.
     """
     too_deep = f"The body is nested more than {MAX_JSON_DEPTH} levels deep."
+    # Parsing holds the GIL, and a million empty lists would stop every stream for a second.
+    brackets = body.count(b"[") + body.count(b"{")
+    if brackets > MAX_JSON_CONTAINERS and _count_containers(body) > MAX_JSON_CONTAINERS:
+        raise InvalidRequestError(f"The body has over {MAX_JSON_CONTAINERS:,} objects and lists.")
     try:
         value = json.loads(body)
     except RecursionError:
@@ -42,9 +51,18 @@ def parse_body(body: bytearray) -> dict[str, Any]:
         raise InvalidRequestError("The body has a number with too many digits.") from None
     if not isinstance(value, dict):
         raise InvalidRequestError("The body must be a JSON object.")
-    if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH and is_deeper(value, MAX_JSON_DEPTH):
+    if brackets > MAX_JSON_DEPTH and is_deeper(value, MAX_JSON_DEPTH):
         raise InvalidRequestError(too_deep)
     return {name: entry for name, entry in value.items() if entry is not None}
+
+
+def _count_containers(body: bytearray) -> int:
+    """The opening brackets that are outside strings."""
+    import numpy as np  # few servers ever get this far
+
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quoted = np.logical_xor.accumulate(text == ord('"'))
+    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~quoted))
 
 
 def _check_size(size: int) -> None:

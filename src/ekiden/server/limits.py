@@ -6,6 +6,7 @@ MAX_STALL_SECONDS = 300  # between checks that a client still reads
 MAX_BODY_BYTES = 4 * 2**20
 MAX_BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 2**17  # objects and lists
 MAX_PROMPTS = 256
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
