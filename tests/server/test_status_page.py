@@ -135,7 +135,7 @@ def test_the_api_page_asks_for_the_key_and_does_without_its_cdn(browser, guarded
     assert shell.text.count('"https://') == shell.text.count('integrity="sha384-') == 2
     with closing(browser.new_context()) as context:
         page = context.new_page()
-        page.route("https://**", lambda route: route.abort())
+        page.route(re.compile("^https:"), lambda route: route.abort())
         page.goto(f"{guarded.url}/docs")
         page.get_by_label("API key").fill(guarded.api_key)
         page.get_by_role("button", name="Open").click()

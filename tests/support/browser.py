@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @contextmanager
@@ -17,8 +18,6 @@ def chromium():
     if path is None:
         pytest.skip("Chromium is not installed. Install it, or name it in EKIDEN_CHROMIUM.")
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(
-            executable_path=path, args=[*_QUIET, "--no-proxy-server"]
-        )
+        launched = playwright.chromium.launch(executable_path=path, args=[*_QUIET, *_LOOPBACK_ONLY])
         with closing(launched) as browser:
             yield browser
