@@ -25,7 +25,8 @@ def small():
         assert "Traceback" not in server.output, server.output
 
 
-def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(small, tmp_path):
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
+def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(small, tmp_path, examples):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{small.url}/openapi.json"]
     command += [
@@ -34,7 +35,7 @@ def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(small, tmp_
         "--checks",
         checks + "response_schema_conformance",
     ]
-    command += ["--phases", "examples,fuzzing", "--max-examples", "10", "--seed", "0"]
+    command += ["--phases", "examples,fuzzing", "--max-examples", str(examples), "--seed", "0"]
     command += ["--suppress-health-check", "all"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
