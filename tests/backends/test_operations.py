@@ -31,8 +31,12 @@ def start(device, folder, x, operation, blocks):
 
 
 def forward(device, slices):
-    result = device.forward(slices, range(sum(len(piece.tokens) for piece in slices)))
-    return result.copy() if isinstance(result, np.ndarray) else result.float().cpu().numpy()
+    """A pass with more rows than the device puts out is repeated, so it must start at 0."""
+    rows, parts = range(sum(len(piece.tokens) for piece in slices)), []
+    for first in rows[:: device.max_outputs]:
+        part = device.forward(slices, rows[first : first + device.max_outputs])
+        parts.append(part.copy() if isinstance(part, np.ndarray) else part.float().cpu().numpy())
+    return np.concatenate(parts)
 
 
 def apply(device, folder, x, operation, blocks=()):
