@@ -20,9 +20,15 @@ LONGEST = 4224
 
 class Timer:
     def __init__(
-        self, folder: Path, threads: int, device: str = "cpu", longest: int = LONGEST
+        self,
+        folder: Path,
+        threads: int,
+        device: str = "cpu",
+        longest: int = LONGEST,
+        quantization: str | None = None,
     ) -> None:
-        self.runner = Runner(folder, Options(threads=threads, device=device))
+        options = Options(threads=threads, device=device, quantization=quantization)
+        self.runner = Runner(folder, options)
         layout = self.runner.layout
         self.blocks = [
             1 if g.kind is Kind.STATE else layout.blocks_for(longest) for g in layout.groups

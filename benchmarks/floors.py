@@ -1,0 +1,144 @@
+"""Where a step's time goes, against what the machine allows: python -m benchmarks.floors [MODEL]
+
+A floor is the longer of two times: the weights and cache read once at the measured bandwidth, and
+the multiplications done at the measured peak. Each turn measures both beside the step.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from numba import njit
+
+from benchmarks.steps import SEQUENCES, Timer
+from ekiden.backends.cpu import memory, shapes
+from ekiden.backends.cpu.kernels import vectors as v
+from ekiden.backends.cpu.native import kernel_address
+from ekiden.backends.cpu.tape import Player
+from ekiden.models.hub import fetch
+from ekiden.options import DEFAULT_MODEL
+
+# (sequences, start, tokens)
+STEPS = {
+    "decode": (1, 96, 1),
+    "decode, 4 at once": (4, 96, 1),
+    "decode, 16 at once": (16, 64, 1),
+    "prefill": (1, 0, 512),
+    "prefill at 2,048": (1, 1904, 288),
+    "decode at 4,096": (1, 4096, 1),
+}
+STREAMED_BYTES = 2**28
+ROUNDS = 10**7
+
+
+@njit(nogil=True)
+def stream(words):
+    half, total = len(words) // 2, 0
+    for i in range(0, half, 8):  # one word of each cache line, in two runs as the kernels read
+        total += words[i] + words[half + i]
+    return total
+
+
+@njit(nogil=True)
+def multiply(seed):
+    a, b, c, d, e, f = (
+        v.splat(seed),
+        v.splat(seed + 1),
+        v.splat(seed + 2),
+        v.splat(seed + 3),
+        v.splat(seed + 4),
+        v.splat(seed + 5),
+    )
+    for _ in range(ROUNDS):
+        a, b, c = v.fma(a, 0.5, 1.0), v.fma(b, 0.5, 1.0), v.fma(c, 0.5, 1.0)
+        d, e, f = v.fma(d, 0.5, 1.0), v.fma(e, 0.5, 1.0), v.fma(f, 0.5, 1.0)
+    return v.total(a + b + c + d + e + f)
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+class Machine:
+    def __init__(self, threads: int) -> None:
+        self._pool, self._threads = ThreadPoolExecutor(threads), threads
+        words = memory.reserve(STREAMED_BYTES).view(np.int64)
+        words.fill(1)
+        self._parts = np.array_split(words, threads)
+        self.bandwidth(), self.peak()
+
+    def bandwidth(self) -> float:
+        return STREAMED_BYTES / timed(lambda: list(self._pool.map(stream, self._parts)))
+
+    def peak(self) -> float:
+        seconds = timed(lambda: list(self._pool.map(multiply, [1.0] * self._threads)))
+        return self._threads * ROUNDS * 6 * 2 * shapes.LANES / seconds
+
+
+def players(device, threads: int) -> dict[str, Player]:
+    """The tape in three parts, each of which can be timed alone."""
+    products = {matrix.format for matrix in device._matrices}
+    kinds = {kernel_address("attention.attend", device._groups[0].format): "attention"} | {
+        kernel_address("int8.matmul" if format == "int8" else "matmul.matmul", format): "products"
+        for format in products
+    }
+    parts = {name: copy.copy(device._tape) for name in ("products", "attention", "small")}
+    for name, tape in parts.items():
+        tape.records = [r for r in tape.records if kinds.get(r[shapes.KERNEL], "small") == name]
+    return {name: Player(tape, threads) for name, tape in parts.items()}
+
+
+def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple[int, int]:
+    """The bytes and operations of one step of a model that has only full attention."""
+    *layers, head = sorted(device._matrices, key=lambda matrix: matrix.width)
+    weights = sum(m.strips * shapes.STRIP * m.depth for m in layers)
+    products = sequences * (tokens * weights + head.width * head.depth)
+    pairs = sequences * tokens * (start + (tokens + 1) / 2)
+    attention = 2 * pairs * config["hidden_size"] * config["num_hidden_layers"]
+    cache = sequences * (start + tokens) * device._groups[0].group.block_bytes // 16
+    return sum(m.size for m in device._matrices) + cache, int(2 * (products + attention))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a Llama with a tied head")
+    parser.add_argument("--quantization")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=5)
+    arguments = parser.parse_args()
+    folder, threads = fetch(arguments.model), arguments.threads
+    config = json.loads((folder / "config.json").read_text())
+    timer = Timer(folder, threads, quantization=arguments.quantization)
+    timer.step(SEQUENCES, 0, 96), timer.step(1, 0, 4096)
+    device, machine = timer.runner._device, Machine(threads)
+    parts = players(device, threads)
+    print("| Step | ms | Products | Attention | Small | Floor, ms | Share | GB/s | GFLOP/s |")
+    for name, shape in STEPS.items():
+        size, operations = work(device, config, *shape)
+        repeats = range(1 if shape[2] > 1 else 8)
+        seen = defaultdict(list)
+        for _ in range(arguments.turns):
+            seen["bandwidth"].append(machine.bandwidth())
+            seen["peak"].append(machine.peak())
+            seen["step"] += [timer.step(*shape) for _ in repeats]
+            for part, player in parts.items():
+                seen[part] += map(timed, [partial(player.play)] * len(repeats))
+        step, bandwidth, peak, *split = (
+            statistics.median(seen[key]) for key in ("step", "bandwidth", "peak", *parts)
+        )
+        floor = max(size / bandwidth, operations / peak)
+        times = " | ".join(f"{1000 * seconds:.2f}" for seconds in (step, *split, floor))
+        print(f"| {name} | {times} | {floor / step:.0%} | {bandwidth / 1e9:.0f} | {peak / 1e9:.0f} |")
+
+
+if __name__ == "__main__":
+    main()

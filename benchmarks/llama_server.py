@@ -1,0 +1,74 @@
+"""One engine against llama-server, over HTTP and in turns.
+
+python -m benchmarks.llama_server path/to/llama-server model-f16.gguf
+python -m benchmarks.llama_server path/to/llama-server model-q8_0.gguf --quantization int8
+
+Flags that are not listed here go to `ekiden serve`.
+"""
+
+import argparse
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from ekiden.bench.client import Client
+from ekiden.bench.report import as_table, measure
+from ekiden.bench.workloads import WORKLOADS
+from ekiden.cluster.resources import usable_cores
+from ekiden.options import DEFAULT_MODEL
+from tests.support.servers import Server, free_port, wait_for
+
+# The (slots, context) that suit each workload: llama-server divides its context among its slots.
+SIZES = {
+    "decode": (16, 16384),
+    "prefill": (16, 16384),
+    "batch": (16, 16384),
+    "long": (1, 8192),
+    "interference": (5, 24576),
+}
+VOCAB_SIZE = 30000
+
+
+@contextmanager
+def peer(program: str, gguf: str, slots: int, context: int) -> Iterator[str]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def healthy() -> bool:
+        assert process.poll() is None, f"{program} exited"
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+        return False
+
+    flags = {"-m": gguf, "--port": port, "-t": usable_cores(), "-np": slots, "-c": context}
+    words = [str(word) for pair in flags.items() for word in pair]
+    command = [program, "--host", "127.0.0.1", "--offline", *words]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(healthy, "llama-server's start", seconds=120)
+            yield url
+        finally:
+            process.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("program")
+    parser.add_argument("gguf")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--workload", action="append", choices=SIZES)
+    parser.add_argument("--turns", type=int, default=5)
+    arguments, flags = parser.parse_known_args()
+    # Greedy answers to random prompts repeat themselves, so guessing would flatter the kernels.
+    with Server("--no-enable-speculation", *flags, model=arguments.model) as ours:
+        for name in arguments.workload or ["decode", "prefill", "batch", "long"]:
+            with peer(arguments.program, arguments.gguf, *SIZES[name]) as theirs:
+                clients = [Client(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
+                report = measure(clients, {name: WORKLOADS[name]}, arguments.turns, lambda _: None)
+            print(*as_table(report).splitlines()[4:], sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
