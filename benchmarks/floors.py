@@ -7,7 +7,6 @@ the multiplications done at the measured peak. Each turn measures both beside th
 import argparse
 import copy
 import json
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -40,9 +39,11 @@ ROUNDS = 10**7
 
 @njit(nogil=True)
 def stream(words):
-    half, total = len(words) // 2, 0
-    for i in range(0, half, 8):  # one word of each cache line, in two runs as the kernels read
-        total += words[i] + words[half + i]
+    start, quarter, total = np.int64(words.ctypes.data), len(words) // 4, 0
+    for i in range(0, quarter, 8):  # one word of each cache line; several runs at once are faster
+        for run in range(4):
+            v.prefetch(start + 8 * (run * quarter + i) + 1024)
+            total += words[run * quarter + i]
     return total
 
 
@@ -87,7 +88,8 @@ class Machine:
 def players(device, threads: int) -> dict[str, Player]:
     """The tape in three parts, each of which can be timed alone."""
     products = {matrix.format for matrix in device._matrices}
-    kinds = {kernel_address("attention.attend", device._groups[0].format): "attention"} | {
+    attention = [("attention.attend", device._groups[0].format), ("attention.join", "float32")]
+    kinds = {kernel_address(*kernel): "attention" for kernel in attention} | {
         kernel_address("int8.matmul" if format == "int8" else "matmul.matmul", format): "products"
         for format in products
     }
@@ -99,9 +101,11 @@ def players(device, threads: int) -> dict[str, Player]:
 
 def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple[int, int]:
     """The bytes and operations of one step of a model that has only full attention."""
-    *layers, head = sorted(device._matrices, key=lambda matrix: matrix.width)
-    weights = sum(m.strips * shapes.STRIP * m.depth for m in layers)
-    products = sequences * (tokens * weights + head.width * head.depth)
+    head = max(device._matrices, key=lambda matrix: matrix.width)
+    weights = [m.strips * shapes.STRIP * m.depth for m in device._matrices if m is not head]
+    # The last feed-forward network and the head see only the rows whose scores are wanted.
+    final = sum(weights[-2:])
+    products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.depth)
     pairs = sequences * tokens * (start + (tokens + 1) / 2)
     attention = 2 * pairs * config["hidden_size"] * config["num_hidden_layers"]
     cache = sequences * (start + tokens) * device._groups[0].group.block_bytes // 16
@@ -132,12 +136,13 @@ def main() -> None:
             seen["step"] += [timer.step(*shape) for _ in repeats]
             for part, player in parts.items():
                 seen[part] += map(timed, [partial(player.play)] * len(repeats))
-        step, bandwidth, peak, *split = (
-            statistics.median(seen[key]) for key in ("step", "bandwidth", "peak", *parts)
-        )
+        # The best of each, since a neighbour on the machine can only slow either down.
+        step, *split = (min(seen[key]) for key in ("step", *parts))
+        bandwidth, peak = max(seen["bandwidth"]), max(seen["peak"])
         floor = max(size / bandwidth, operations / peak)
         times = " | ".join(f"{1000 * seconds:.2f}" for seconds in (step, *split, floor))
-        print(f"| {name} | {times} | {floor / step:.0%} | {bandwidth / 1e9:.0f} | {peak / 1e9:.0f} |")
+        limits = f"{bandwidth / 1e9:.0f} | {peak / 1e9:.0f}"
+        print(f"| {name} | {times} | {floor / step:.0%} | {limits} |")
 
 
 if __name__ == "__main__":

@@ -59,10 +59,9 @@ def test_extremes_neither_overflow_nor_drown_other_groups(tmp_path):
 def test_every_family_stays_close_and_gives_the_same_bits_in_any_batch(family):
     folder, tokens = tiny_models.cached(family), random_tokens(120)
     plain, rig = Rig(folder), Rig(folder, quantization="int8", threads=3)
-    assert difference(plain.runner.fingerprint, rig.runner.fingerprint) == "dtype"
+    assert difference(plain.runner.fingerprint, rig.runner.fingerprint).startswith("dtype")
     alone = rig.score(tokens)
     gaps = [abs(a.value - b.value) for a, b in zip(alone, plain.score(tokens), strict=True)]
-    print(family, np.median(gaps))
     assert 0 < np.median(gaps) < 0.1
 
     chunked, other = rig.sequence(tokens), rig.sequence(random_tokens(120, seed=1))

@@ -71,11 +71,11 @@ class Client:
         return timing
 
     def send(self, fields: Mapping[str, object], timing: Timing | None = None) -> Timing:
-        """Time one greedy request: a chat if it has `messages`, and otherwise a completion."""
+        """Time one request, greedy unless it says otherwise. With `messages`, it is a chat."""
         body = {
             "model": self.model,
-            **fields,
             "temperature": 0,
+            **fields,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }

@@ -7,13 +7,14 @@ import numpy as np
 
 from ekiden.backends import blocks
 from ekiden.backends.cpu import memory
-from ekiden.backends.cpu.shapes import TASK_ROWS
+from ekiden.backends.cpu.shapes import SPAN, TASK_ROWS, WHOLE
 from ekiden.backends.cpu.tape import Rows
 from ekiden.backends.interface import ITEM_BYTES, Array
 from ekiden.protocol.steps import Slice
 
 MAX_ROWS = 576  # six bands
 MAX_OUTPUTS = 64
+MAX_PARTS = 1024  # rows times spans, over the slices whose attention is divided by span
 
 
 @dataclass(eq=False)
@@ -52,7 +53,9 @@ class Batch:
         self.owners = memory.integers(MAX_ROWS)  # the slice of each row
         self.outputs = memory.integers(MAX_OUTPUTS)
         self.slice_count, self.slices = memory.integers(1), memory.integers(3 * MAX_ROWS)
-        self.run_count, self.runs = memory.integers(1), memory.integers(2 * MAX_ROWS)
+        self.run_count, self.runs = memory.integers(1), memory.integers(4 * (MAX_ROWS + MAX_PARTS))
+        self.join_count, self.joins = memory.integers(1), memory.integers(3 * MAX_ROWS)
+        self.parts = Rows(MAX_PARTS)
 
     def fill(self, slices: Sequence[Slice], outputs: Sequence[int]) -> None:
         tokens: list[int] = []
@@ -60,20 +63,33 @@ class Batch:
         owners: list[int] = []
         extents: list[int] = []
         runs: list[int] = []
+        joins: list[int] = []
+        parts = 0
         for index, piece in enumerate(slices):
             row, count = len(tokens), len(piece.tokens)
             tokens += piece.tokens
             positions += range(piece.start, piece.start + count)
             owners += [index] * count
             extents += row, count, piece.start
-            for first in reversed(range(0, count, TASK_ROWS)):  # the longest tasks go first
-                runs += row + first, min(TASK_ROWS, count - first)
+            spans = (piece.start + count - 1) // SPAN + 1
+            if count <= TASK_ROWS and spans > 1 and parts + spans * count <= MAX_PARTS:
+                # A few rows with a long context would otherwise keep one thread for each key head.
+                for span in range(spans):
+                    runs += row, count, span, parts + span * count
+                for offset in range(count):
+                    joins += row + offset, parts + offset, count
+                parts += spans * count
+            else:
+                for first in reversed(range(0, count, TASK_ROWS)):  # the longest tasks go first
+                    runs += row + first, min(TASK_ROWS, count - first), WHOLE, 0
         self.tokens[: len(tokens)] = tokens
         self.positions[: len(tokens)] = positions
         self.owners[: len(tokens)] = owners
         self.slices[: len(extents)] = extents
         self.runs[: len(runs)] = runs
+        self.joins[: len(joins)] = joins
         self.outputs[: len(outputs)] = outputs
-        self.slice_count[0], self.run_count[0] = len(slices), len(runs) // 2
+        self.slice_count[0], self.run_count[0] = len(slices), len(runs) // 4
+        self.join_count[0] = len(joins) // 3
         self.rows.resize(len(tokens))
         self.output_rows.resize(len(outputs))

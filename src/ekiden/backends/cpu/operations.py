@@ -10,7 +10,7 @@ from ekiden.backends.blocks import CONVOLUTION_CHANNELS, Caches
 from ekiden.backends.cpu import memory, shapes
 from ekiden.backends.cpu.batch import Batch, Pool, Share, locate
 from ekiden.backends.cpu.packing import Packed, interleave
-from ekiden.backends.cpu.shapes import LANES, STRIP, TASK_ROWS
+from ekiden.backends.cpu.shapes import LANES, TASK_ROWS
 from ekiden.backends.cpu.tape import Argument, Buffer, Rows, Tape
 from ekiden.backends.interface import Activation, Array, Weight
 
@@ -138,15 +138,23 @@ class Operations(Caches[Pool]):
             "attention.write", counts, counts, k, v, *where, grain=TASK_ROWS, format=pool.format
         )
         out, group = tape.buffer(q.rows, q.width), q.width // k.width
+        summary = shapes.summary_floats(cache.dim)
+        parts = tape.buffer(batch.parts, cache.heads * group * summary)
         vectors = TASK_ROWS * group + shapes.SPAN + shapes.TILE_ROWS  # queries, keys and scores
         tape.record(
             "attention.attend",
             batch.run_count,
-            *(out, q, batch.runs, *where, group, pool.reach, float(scale)),
+            *(out, parts, q, batch.runs, *where, group, pool.reach, float(scale)),
             times=cache.heads,
             claim=1,  # their lengths differ widely
             format=pool.format,
-            scratch_floats=2 * vectors * (cache.dim + STRIP),
+            scratch_floats=2 * vectors * summary,
+        )
+        tape.record(
+            "attention.join",
+            batch.join_count,
+            *(out, parts, batch.joins, batch.positions, cache.dim, cache.heads, group, pool.reach),
+            times=cache.heads,
         )
         return out
 

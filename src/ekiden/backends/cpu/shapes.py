@@ -10,6 +10,7 @@ TASK_ROWS = 16  # rows in one task of any other operation
 GROUP = 64  # inputs whose int8 weights share a scale
 GROUP_WORDS = LANES + GROUP * LANES // 4  # 32-bit words in one group of a panel
 SPAN = 256  # positions whose attention scores are held at once
+WHOLE = -1  # in place of a span: all of them
 
 # What follows a matrix product.
 PLAIN, GATED_SILU, GATED_GELU = range(3)
@@ -26,6 +27,11 @@ UNCLAIMED, CURRENT, TASKS, MOST = range(4)
 FINISHED = 16
 SLEEPERS, THREADS, WAKE_READ, WAKE_WRITE = range(32, 36)
 BOARD_WORDS = 48
+
+
+def summary_floats(head_dim: int) -> int:
+    """What attention keeps for one query and one span."""
+    return LANES + (head_dim + STRIP - 1) // STRIP * STRIP
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -5,13 +5,17 @@ A block is laid out [layer][head][page]. A page holds `page_size` positions: the
 [position][head_dim]. Pages of 16 are read in place, and smaller ones are first copied together.
 
 `tables[slice]` is the address of a list of blocks, indexed by position // block_size.
+
+A query sums each span of positions on its own, into a summary: the peak score, the total weight
+and the weighted values. Spans start at multiples of SPAN, and their summaries are folded in order.
+So the result is the same however the sequence was chunked, and whichever threads took the spans.
 """
 
 import math
 
 from ekiden.backends.cpu.kernels.functions import exp
 from ekiden.backends.cpu.kernels.rowwise import share
-from ekiden.backends.cpu.kernels.tiles import Tile, load_tile, store_tile, tiled, update
+from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
 from ekiden.backends.cpu.kernels.vectors import (
     Count,
     Floats,
@@ -19,6 +23,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     Stored,
     address,
     as_ints,
+    fma,
     greatest,
     inline,
     keep,
@@ -33,11 +38,13 @@ from ekiden.backends.cpu.kernels.vectors import (
     store_some,
     total,
 )
-from ekiden.backends.cpu.shapes import LANES, SPAN, STRIP, TILE_ROWS
+from ekiden.backends.cpu.shapes import LANES, SPAN, TILE_ROWS, WHOLE, summary_floats
 
 _SCORES = SPAN + LANES  # the stride of scores: a tile two pages wide may write one page too many
 _PAGES = SPAN // LANES
-_LOWEST = -1e30  # finite, so that a span which a row cannot see leaves that row unchanged
+_LOWEST = -1e30  # finite, so that its difference from itself is not NaN
+_PEAK, _TOTAL = range(2)  # in a summary, whose values start at LANES
+_summary_floats = inline(summary_floats)
 
 # (values in a block, block size, page size, head_dim)
 Geometry = tuple[int, int, int, int]
@@ -130,23 +137,20 @@ def _score(
 def _weigh(
     blank: Tile, out: Floats, p: Floats, like: Stored, pages: Ints, start: int, stop: int, dim: int
 ) -> None:
-    """Add the weighted values. Only [start, stop) is read: zero times an unwritten NaN is NaN."""
-    padded = (dim + STRIP - 1) // STRIP * STRIP
+    """Sum the weighted values. Only [start, stop) is read: zero times an unwritten NaN is NaN."""
     for column in range(0, dim, len(blank[0]) * LANES):
-        tile = load_tile(blank, out + column, padded)
+        tile = blank
         for first in range(start - start % LANES, stop, LANES):
             values = pointer_like(like, pages[first // LANES]) + ((LANES - first) * dim + column)
             for i in range(max(first, start), min(first + LANES, stop)):
                 tile = update(tile, p + i, _SCORES, values + i * dim, LANES)
-        store_tile(tile, out + column, padded)
+        store_tile(tile, out + (LANES + column), _summary_floats(dim))
 
 
 @inline
-def _soften(
-    scores: Floats, sums: Floats, running: Floats, read: range, start: int, stop: int, dim: int
-) -> None:
-    """Turn one row's scores in [start, stop) into weights, and update its (peak, total)."""
-    peaks = splat(running[0])
+def _soften(scores: Floats, summary: Floats, read: range, start: int, stop: int) -> None:
+    """Turn one query's scores in [start, stop) into weights, and note their peak and total."""
+    peaks = splat(_LOWEST)
     for i in read:
         value = load(scores + i)
         if i < start or i + LANES > stop:
@@ -158,10 +162,30 @@ def _soften(
         value = exp(load(scores + i) - peak)
         store(scores + i, value)
         weights = weights + value
-    fade = exp(splat(running[0] - peak))
+    summary[_PEAK], summary[_TOTAL] = peak, total(weights)
+
+
+@inline
+def _clear(summary: Floats, dim: int) -> None:
+    summary[_PEAK], summary[_TOTAL] = _LOWEST, 0.0
+    for i in range(LANES, LANES + dim, LANES):
+        store(summary + i, 0.0)
+
+
+@inline
+def _fold(summary: Floats, later: Floats, dim: int) -> None:
+    peak = max(summary[_PEAK], later[_PEAK])
+    factors = exp(keep(summary[_PEAK], 0, 1, later[_PEAK]) - peak)
+    old, new = lane(factors, 0), lane(factors, 1)
+    summary[_PEAK], summary[_TOTAL] = peak, summary[_TOTAL] * old + later[_TOTAL] * new
+    for i in range(LANES, LANES + dim, LANES):
+        store(summary + i, fma(load(later + i), new, load(summary + i) * old))
+
+
+@inline
+def _conclude(target: Floats, summary: Floats, dim: int) -> None:
     for i in range(0, dim, LANES):
-        store(sums + i, load(sums + i) * fade)
-    running[0], running[1] = peak, running[1] * lane(fade, 0) + total(weights)
+        store_some(target + i, load(summary + (LANES + i)) / summary[_TOTAL], dim - i)
 
 
 def attend(
@@ -169,6 +193,8 @@ def attend(
     scratch: Floats,
     out: Floats,
     out_stride: int,
+    parts: Floats,
+    parts_stride: int,
     q: Floats,
     q_stride: int,
     runs: Ints,
@@ -185,30 +211,33 @@ def attend(
     window: int,
     scale: float,
 ) -> None:
-    """One run of a slice's rows, given as (first row, rows), for all queries of one key head.
+    """One run of a slice's rows, for all queries of one key head.
 
-    The softmax advances a span at a time. Spans start at multiples of SPAN, so a row meets the
-    same ones however its sequence was chunked.
+    A run is (first row, rows, span, part). With a span of WHOLE, it goes through every span and
+    writes `out`. Otherwise it leaves that one span's summaries in `parts`, from row `part` on.
     """
-    run, head = runs + task // heads * 2, task % heads
-    row, count, origin = run[0], run[1] * group, positions[run[0]]
-    table, padded = as_ints(tables[owners[row]]), (dim + STRIP - 1) // STRIP * STRIP
+    run, head = runs + task // heads * 4, task % heads
+    row, count, origin, whole = run[0], run[1] * group, positions[run[0]], run[2] == WHOLE
+    oldest, end = max(origin - window + 1, 0), origin + run[1]
+    if not whole:
+        oldest, end = max(oldest, run[2] * SPAN), min(end, (run[2] + 1) * SPAN)
+        if oldest >= end:
+            return
+    table, size = as_ints(tables[owners[row]]), _summary_floats(dim)
     geometry = (block_values, block_size, page_size, dim)
     cells = cells + head * block_size * 2 * dim
 
     pages, scores = as_ints(address(scratch)), scratch + 4 * _PAGES
-    sums = scores + TILE_ROWS * _SCORES
-    queries = sums + count * padded
-    running = queries + (count * dim + LANES)
-    spare = pointer_like(cells, address(running + 2 * count))
+    latest = scores + TILE_ROWS * _SCORES
+    summaries = latest + TILE_ROWS * size
+    queries = summaries + count * size
+    spare = pointer_like(cells, address(queries + (count * dim + LANES)))
     for n in range(count):
         source = q + ((row + n // group) * q_stride + (head * group + n % group) * dim)
         for i in range(0, dim, LANES):
             store(queries + (n * dim + i), load(source + i) * scale)
-            store(sums + (n * padded + i), 0.0)
-        running[2 * n], running[2 * n + 1] = _LOWEST, 0.0
+        _clear(summaries + n * size, dim)
 
-    oldest, end = max(origin - window + 1, 0), origin + run[1]
     for span in range(oldest - oldest % SPAN, end, SPAN):
         _find_pages(pages, spare, cells, table, max(span, oldest), min(span + SPAN, end), geometry)
         after = origin + 1 - span  # where the first row's view ends, within the span
@@ -220,13 +249,44 @@ def attend(
                 continue
             _score(rows, scores, queries + n * dim, cells, pages, start, stop, dim)
             read = range(start - start % LANES, stop, LANES)
+            for m in range(rows):
+                last = after + (n + m) // group
+                _soften(scores + m * _SCORES, latest + m * size, read, last - window, last)
+            _weigh(rows, latest, scores, cells, pages, start, stop, dim)
             for m in range(n, n + rows):
-                last = after + m // group
-                own, state = scores + (m - n) * _SCORES, running + 2 * m
-                _soften(own, sums + m * padded, state, read, last - window, last, dim)
-            _weigh(rows, sums + n * padded, scores, cells, pages, start, stop, dim)
+                summary = latest + (m - n) * size
+                if not whole:
+                    part = parts + (run[3] + m // group) * parts_stride
+                    for i in range(0, LANES + dim, LANES):
+                        store(part + ((head * group + m % group) * size + i), load(summary + i))
+                elif 0 < after + m // group < SPAN + window:  # this row sees some of the span
+                    _fold(summaries + m * size, summary, dim)
 
-    for n in range(count):
+    for n in range(count if whole else 0):
         target = out + ((row + n // group) * out_stride + (head * group + n % group) * dim)
-        for i in range(0, dim, LANES):
-            store_some(target + i, load(sums + (n * padded + i)) / running[2 * n + 1], dim - i)
+        _conclude(target, summaries + n * size, dim)
+
+
+def join(
+    task: int,
+    scratch: Floats,
+    out: Floats,
+    out_stride: int,
+    parts: Floats,
+    parts_stride: int,
+    joins: Ints,
+    positions: Ints,
+    dim: int,
+    heads: int,
+    group: int,
+    window: int,
+) -> None:
+    """Fold the parts of one row, given as (row, first part, step between parts)."""
+    entry, head = joins + task // heads * 3, task % heads
+    row, position = entry[0], positions[entry[0]]
+    for query in range(head * group, (head + 1) * group):
+        _clear(scratch, dim)
+        for span in range(max(position - window + 1, 0) // SPAN, position // SPAN + 1):
+            part = parts + (entry[1] + span * entry[2]) * parts_stride
+            _fold(scratch, part + query * _summary_floats(dim), dim)
+        _conclude(out + (row * out_stride + query * dim), scratch, dim)

@@ -24,12 +24,13 @@ from ekiden.backends.cpu.shapes import LANES
 
 Tile: TypeAlias = Any  # a tuple of rows, each a tuple of vectors
 
-# How many vectors of sums leave room for the operands: 12 of AVX2's 16 registers, 24 of NEON's 32.
-_SUMS = 12 if binding.get_host_cpu_features().get("avx512f") else 6
+# The most rows whose sums for two panels leave registers for the operands. A vector takes one of
+# AVX-512's 32, two of AVX2's 16, and four of NEON's 32.
+_WIDE_ROWS = 6 if binding.get_host_cpu_features().get("avx512f") else 2
 
 
 def _blank(rows: int) -> Any:
-    panels = 2 if 2 * rows <= _SUMS else 1
+    panels = 2 if rows <= _WIDE_ROWS else 1
     zeros = ir.Constant(ir.ArrayType(ir.ArrayType(FLOATS, panels), rows), None)
     return primitive(types.UniTuple(types.UniTuple(VECTOR, panels), rows))(lambda _: zeros)
 
@@ -52,14 +53,6 @@ def update(builder: Any, tile: Any, x: Any, x_stride: Any, w: Any, w_stride: Any
     for row, panel in cells(tile):
         factor = broadcast(builder, builder.load(cell(builder, x, x_stride, row, 0)))
         value = emit_fma(builder, factor, weights[panel], builder.extract_value(tile, [row, panel]))
-        tile = builder.insert_value(tile, value, [row, panel])
-    return tile
-
-
-@primitive(lambda tile, *_: tile, None, None, types.int64)
-def load_tile(builder: Any, tile: Any, source: Any, stride: Any) -> Any:
-    for row, panel in cells(tile):
-        value = emit_load(builder, cell(builder, source, stride, row, panel), "float32")
         tile = builder.insert_value(tile, value, [row, panel])
     return tile
 
