@@ -42,6 +42,7 @@ from ekiden.backends.cpu.shapes import LANES, SPAN, TILE_ROWS, WHOLE, summary_fl
 
 _SCORES = SPAN + LANES  # the stride of scores: a tile two pages wide may write one page too many
 _PAGES = SPAN // LANES
+_AHEAD = 3  # pages between the keys being fetched and those being read
 _LOWEST = -1e30  # finite, so that its difference from itself is not NaN
 _PEAK, _TOTAL = range(2)  # in a summary, whose values start at LANES
 _summary_floats = inline(summary_floats)
@@ -112,7 +113,8 @@ def _find_pages(
                     page[i * LANES + new] = source[i * page_size + old]
                     page[(LANES + new) * dim + i] = source[(page_size + old) * dim + i]
         # The entries after the last page repeat it, for tiles and prefetches that look ahead.
-        pages[index] = pages[index + 1] = pages[index + 2] = pages[index + 3] = address(page)
+        for entry in range(index, index + _AHEAD + 2):
+            pages[entry] = address(page)
 
 
 @tiled
@@ -123,12 +125,11 @@ def _score(
     item = address(like + 1) - address(like)
     for index in range(start // LANES, (stop + LANES - 1) // LANES, panels):
         keys, gap = pointer_like(like, pages[index]), (pages[index + 1] - pages[index]) // item
-        after, later = pages[index + panels], pages[index + panels + 1]
         tile = blank
         for i in range(dim):
-            prefetch(after + i * LANES * 2 * item)  # the next page's keys and values
-            if panels == 2:
-                prefetch(later + i * LANES * 2 * item)
+            for page in range(panels):  # two streams at once are faster than one
+                prefetch(pages[index + page + _AHEAD] + i * LANES * item)  # later keys
+                prefetch(pages[index + page] + (dim + i) * LANES * item)  # these values
             tile = update(tile, q + i, dim, keys + i * LANES, gap)
         store_tile(tile, out + index * LANES, _SCORES)
 
