@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 run: $(VENV)/installed
 	$(BIN)/ekiden serve --prefill 1 --decode 1 $(ARGS)
 
-# Tests of NIXL and Mooncake skip unless `make connectors` has been run.
+# Tests of NIXL and Mooncake skip until `make connectors`. The slow ones need ARGS="-m slow".
 test: $(VENV)/installed-dev
 	$(BIN)/pytest $(ARGS)
 
