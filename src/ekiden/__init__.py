@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from ekiden.errors import EkidenError
     from ekiden.llm import LLM
     from ekiden.results import CompletionOutput, Logprob, RequestOutput
-    from ekiden.server.params import SamplingParams
-    from ekiden.server.structured import StructuredOutputsParams
+    from ekiden.server.fields.params import SamplingParams
+    from ekiden.server.fields.structured import StructuredOutputsParams
 
     __version__: str
 
@@ -30,8 +30,8 @@ _HOMES = {
     "EkidenError": "ekiden.errors",
     "Logprob": "ekiden.results",
     "RequestOutput": "ekiden.results",
-    "SamplingParams": "ekiden.server.params",
-    "StructuredOutputsParams": "ekiden.server.structured",
+    "SamplingParams": "ekiden.server.fields.params",
+    "StructuredOutputsParams": "ekiden.server.fields.structured",
 }
 
 

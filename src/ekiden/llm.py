@@ -18,13 +18,13 @@ from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
 from ekiden.options import DEFAULT_MODEL, Options, make_options
 from ekiden.protocol import requests
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
-from ekiden.server import checks, structured
+from ekiden.server.fields import checks, structured
+from ekiden.server.fields.params import SamplingParams
 from ekiden.server.frontend import Frontend
 from ekiden.server.generation import Delta
 from ekiden.server.intake import Intake, Job
-from ekiden.server.params import SamplingParams
-from ekiden.server.template import Conversation
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.template import Conversation
+from ekiden.server.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]

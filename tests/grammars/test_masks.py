@@ -12,9 +12,9 @@ from ekiden.grammars.masks import Masks
 from ekiden.protocol.events import Constrain
 from ekiden.protocol.requests import Output
 from ekiden.server.generation import Generation
+from ekiden.server.http.orders import read_chat
 from ekiden.server.intake import Intake
-from ekiden.server.orders import read_chat
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 from tests.support.dialects import CLOCK, HERMES, LLAMA, WEATHER, dress
 
 VOCAB_SIZE, END = 49152, 2

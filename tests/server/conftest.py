@@ -1,6 +1,6 @@
 import pytest
 
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 from tests.support.servers import Server
 
 

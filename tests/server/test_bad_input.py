@@ -5,7 +5,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from ekiden.server import limits
+from ekiden.server.fields import limits
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {

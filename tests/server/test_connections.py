@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 import pytest
 import uvicorn
 
-from ekiden.server import limits
-from ekiden.server.connections import make_protocol
+from ekiden.server.fields import limits
+from ekiden.server.http.connections import make_protocol
 from tests.support.servers import wait_for
 
 ROOM = 4
@@ -98,7 +98,9 @@ def test_beyond_the_limit_busy_connections_stay_and_a_new_one_gets_429(http):
 
 
 def test_the_limit_on_open_files_is_raised_or_else_respected():
-    code = "import resource as r; from ekiden.server.connections import make_protocol as make\n"
+    code = (
+        "import resource as r; from ekiden.server.http.connections import make_protocol as make\n"
+    )
     code += f"r.setrlimit({resource.RLIMIT_NOFILE}, (64, 1000)); make(4096)\n"
     code += f"print(*r.getrlimit({resource.RLIMIT_NOFILE}))"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -8,7 +8,7 @@ import httpx
 import jsonschema
 import pytest
 
-from ekiden.server.app import routes
+from ekiden.server.http.app import routes
 from tests.support import tiny_models
 from tests.support.dialects import CLOCK
 from tests.support.servers import Server

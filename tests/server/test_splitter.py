@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from ekiden.server.dialects import Shape
-from ekiden.server.splitter import Splitter
-from ekiden.server.tools import read_tools
+from ekiden.server.fields.tools import read_tools
+from ekiden.server.text.dialects import Shape
+from ekiden.server.text.splitter import Splitter
 from tests.support.dialects import tool
 
 TOOLS = read_tools({"tools": [tool("f"), tool("g")]})

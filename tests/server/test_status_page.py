@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ekiden.routing.journeys import Journey
-from ekiden.server.activity import HISTORY_SECONDS, MAX_LISTED, Activity
+from ekiden.server.workers.activity import HISTORY_SECONDS, MAX_LISTED, Activity
 from tests.support.browser import chromium
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b>&amp;'

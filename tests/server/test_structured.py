@@ -7,7 +7,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from ekiden.server import limits
+from ekiden.server.fields import limits
 
 ASK = [{"role": "user", "content": "Which city is the capital of France?"}]
 

@@ -8,10 +8,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ekiden import EkidenError, SamplingParams
 from ekiden.errors import InvalidRequestError
-from ekiden.server.detokenizer import Detokenizer, locate_tokens
 from ekiden.server.intake import Intake
-from ekiden.server.template import Conversation
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.detokenizer import Detokenizer, locate_tokens
+from ekiden.server.text.template import Conversation
+from ekiden.server.text.tokenizer import Tokenizer
 
 PIECES = ["the", " relay", " ", "  ", "\n", "é", "駅伝", "🏃🏽‍♀️", "ß", "\ufffd", "a", ".", "\t"]
 

@@ -10,11 +10,11 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
 
 from ekiden.options import Options
-from ekiden.server.listener import listen, url_of
+from ekiden.server.http.listener import listen, url_of
 
 if TYPE_CHECKING:
     from ekiden.server.frontend import Frontend
-    from ekiden.server.links import WorkerLink
+    from ekiden.server.workers.links import WorkerLink
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -35,7 +35,7 @@ class Host:
         """Serve the front end that `opening` yields, until Ctrl-C or SIGTERM."""
         import uvloop
 
-        from ekiden.server.service import Service
+        from ekiden.server.http.service import Service
 
         _log_to_stderr()
         service = Service(self._listener, self._options)

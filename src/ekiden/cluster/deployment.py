@@ -15,7 +15,7 @@ from ekiden.models.hub import fetch
 from ekiden.options import Options
 from ekiden.pipeline.messages import Setup
 from ekiden.server.frontend import Frontend
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 
 
 def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:

@@ -11,7 +11,7 @@ from ekiden.cluster.supervisor import roster, supervise
 from ekiden.engine.launch import Launch
 from ekiden.options import Options
 from ekiden.server.frontend import Frontend
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 from ekiden.wire.keys import cluster_key
 
 

@@ -12,10 +12,10 @@ import httpx
 from ekiden.errors import EkidenError
 from ekiden.options import Options
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
-from ekiden.server.fleet import Fleet
 from ekiden.server.frontend import Frontend
-from ekiden.server.links import ENGINE_PORT_HEADER, WorkerLink
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
+from ekiden.server.workers.fleet import Fleet
+from ekiden.server.workers.links import ENGINE_PORT_HEADER, WorkerLink
 from ekiden.wire import addresses
 from ekiden.wire.handshake import TIMEOUT_SECONDS
 from ekiden.wire.keys import cluster_key

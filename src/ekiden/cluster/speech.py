@@ -14,9 +14,9 @@ from ekiden.pipeline.messages import Setup
 from ekiden.pipeline.stage import Stage
 from ekiden.pipeline.weights import find_weights
 from ekiden.processes import FROZEN_TIMEOUTS
-from ekiden.server.fleet import Fleet
 from ekiden.server.speech import Speech
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
+from ekiden.server.workers.fleet import Fleet
 
 MAX_DEFAULT_THREADS = 4  # a window is small, so more would mostly wait for each other
 

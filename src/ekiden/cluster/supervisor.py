@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from ekiden.errors import EkidenError
 from ekiden.options import PORTS_PER_ENGINE, Options
 from ekiden.processes import FROZEN_TIMEOUTS, BackOff
-from ekiden.server.fleet import Fleet
-from ekiden.server.links import WorkerLink
+from ekiden.server.workers.fleet import Fleet
+from ekiden.server.workers.links import WorkerLink
 
 # A restart may take this many times as long as the first start, and this many worker timeouts more.
 RESTART_ALLOWANCE = (3, 12)

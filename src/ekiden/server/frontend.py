@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from ekiden.errors import InvalidRequestError
 from ekiden.pipeline.status import StageStatus
 from ekiden.protocol.requests import Generate
-from ekiden.server.fleet import Fleet
 from ekiden.server.generation import Generation
 from ekiden.server.intake import Intake, Job
 from ekiden.server.speech import Speech
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 from ekiden.server.vetting import Vetter
+from ekiden.server.workers.fleet import Fleet
 
 
 @dataclass(frozen=True, slots=True)

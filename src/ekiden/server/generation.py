@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from ekiden.protocol.requests import Export, Exported, Finish, Logprob, Output
 from ekiden.protocol.tickets import Ticket
-from ekiden.server.detokenizer import Detokenizer, StopStrings
 from ekiden.server.intake import Job
-from ekiden.server.splitter import CallPart, Splitter
-from ekiden.server.streams import Stream
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.detokenizer import Detokenizer, StopStrings
+from ekiden.server.text.splitter import CallPart, Splitter
+from ekiden.server.text.tokenizer import Tokenizer
+from ekiden.server.workers.streams import Stream
 
 
 @dataclass(slots=True)

@@ -9,12 +9,12 @@ from typing import Any
 
 from ekiden.errors import InvalidRequestError
 from ekiden.protocol.requests import Generate, Grammar, Request, Sampling, Tokens
-from ekiden.server import checks
-from ekiden.server.dialects import Shape
-from ekiden.server.lark import write_grammar
-from ekiden.server.params import SamplingParams
-from ekiden.server.template import Conversation
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.fields import checks
+from ekiden.server.fields.params import SamplingParams
+from ekiden.server.text.dialects import Shape
+from ekiden.server.text.lark import write_grammar
+from ekiden.server.text.template import Conversation
+from ekiden.server.text.tokenizer import Tokenizer
 
 # Dividing scores by less than this could overflow them, and would pick the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-5

@@ -10,12 +10,12 @@ from ekiden.pipeline.codes import CodeCutter
 from ekiden.pipeline.encoding import FORMATS, Encoder, Format
 from ekiden.pipeline.messages import Chunk, Style
 from ekiden.pipeline.stage import Stage, Utterance
-from ekiden.server import checks
-from ekiden.server.detokenizer import Detokenizer
+from ekiden.server.fields import checks
+from ekiden.server.fields.checks import Fields
+from ekiden.server.fields.params import OPTIONAL_INTEGERS
 from ekiden.server.generation import Delta, Generation
-from ekiden.server.orders import Fields
-from ekiden.server.params import OPTIONAL_INTEGERS
-from ekiden.server.tokenizer import Tokenizer
+from ekiden.server.text.detokenizer import Detokenizer
+from ekiden.server.text.tokenizer import Tokenizer
 from ekiden.server.transcripts import Transcripts
 
 # Each stands for the first voice, so that code written for OpenAI works unchanged.

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from ekiden.errors import InvalidRequestError, UnavailableError
 from ekiden.protocol.requests import Grammar
-from ekiden.server import limits
+from ekiden.server.fields import limits
 
 _KEPT_VERDICTS = 4096
 _PATIENCE_SECONDS = 60  # the limit proper is on processor time, which load does not change

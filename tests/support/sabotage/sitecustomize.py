@@ -14,8 +14,8 @@ from ekiden.core.context import Context
 from ekiden.core.debts import Debts
 from ekiden.core.loads import Loads
 from ekiden.protocol.requests import Output
-from ekiden.server.exchange import Exchange
-from ekiden.server.transfers import Transfer
+from ekiden.server.http.exchange import Exchange
+from ekiden.server.http.transfers import Transfer
 
 
 def plant(owner, method):

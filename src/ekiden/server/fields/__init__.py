@@ -1,0 +1,1 @@
+"""What a request may say, and its limits. Each reader names the field at fault."""

@@ -1,0 +1,1 @@
+"""The routes, their wire formats and the pages. `LLM` uses none of this."""
