@@ -6,20 +6,17 @@ from ekiden.protocol.events import Constrain, Masked, Unconstrain
 from ekiden.protocol.messages import Abort, Submit
 from ekiden.protocol.requests import Failed, Grammar, Output
 from ekiden.protocol.steps import Step
+from ekiden.sim.model import mask
 from tests.support.rig import BLOCK, LAYOUTS, Rig, generate, pair, prompt
 
 END = 0
 FORMED = {"grammar": Grammar("any", (END,)), "stop_tokens": (END,)}
 
 
-def mask_after(output):
-    return repr(output).encode()
-
-
 def answer_questions(rig, name):
     while any(isinstance(command, Constrain) for _, command in rig.pending):
         _, ask = rig.take(Constrain)
-        rig.tell(name, Masked(ask.sequence, mask_after(ask.output)))
+        rig.tell(name, Masked(ask.sequence, mask(ask.output, ask.banned)))
         rig.settle()
 
 
@@ -40,7 +37,7 @@ def test_an_answer_waits_for_its_masks_and_nobody_waits_for_it(layout, handed_of
     answer_questions(rig, "D")
     rig.assert_exact(formed)
     draws = [piece.draw for step in rig.seen(Step)[before:] for piece in step.slices]
-    assert {(draw.allowed == mask_after(draw.output), draw.drafts) for draw in draws} == {(True, 0)}
+    assert {(draw.allowed == mask(draw.output, ()), draw.drafts) for draw in draws} == {(True, 0)}
     assert {c.sequence for c in rig.seen(Constrain)} == {c.sequence for c in rig.seen(Unconstrain)}
     rig.assert_nothing_held()
 
@@ -50,7 +47,7 @@ def test_a_mask_that_is_late_in_mid_answer_delays_others_only_once():
     rig.start("E")
     rig.hold(Constrain)
     rig.send("E", Submit(generate("formed", prompt(5), 9, **FORMED)))
-    rig.tell("E", Masked(rig.take(Constrain)[1].sequence, b"first"))
+    rig.tell("E", Masked(rig.take(Constrain)[1].sequence, mask((), ())))
     rig.send("E", Submit(bystander := generate("bystander", prompt(6, 2), 50)))
     rig.wait(0.01)
     rig.assert_exact(bystander)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ekiden.cache.ledger import Ledger
 from ekiden.cli.main import main
 from ekiden.core import stores
+from ekiden.core.constraints import Constraints
 from ekiden.core.debts import Debts
 from ekiden.core.leases import Leases
 from ekiden.core.loads import Loads
@@ -25,7 +26,7 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
         counts += verdict.counts
     expected = {
         *("exact answer", "failover", "preemption", "abort", "slow reader", "late write"),
-        *("right guess", "wrong guess"),
+        *("right guess", "wrong guess", "grammar mask"),
         *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
         *(f"{kind} message" for kind in ("lost", "late", "repeated")),
         *(f"lease {end}" for end in ("released", "expired", "revoked")),
@@ -109,6 +110,10 @@ def failover_with_another_seed(monkeypatch):
         return request
 
 
+def mask_used_twice(monkeypatch):
+    monkeypatch.setattr(Constraints, "advance", lambda constraints, sequence: None)
+
+
 def lease_that_never_expires(monkeypatch):
     monkeypatch.setattr(Leases, "renew", lambda leases, name: None)
 
@@ -123,6 +128,7 @@ def lease_that_never_expires(monkeypatch):
         (reused_boot_id, "from before its restart"),
         (admission_without_room, "a crash"),
         (failover_with_another_seed, "the answer changed"),
+        (mask_used_twice, "the answer changed"),
         (lease_that_never_expires, "blocks held by [('lease'"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

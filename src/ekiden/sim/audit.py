@@ -4,7 +4,17 @@ from collections.abc import Iterable
 
 from ekiden.core.context import Config
 from ekiden.core.core import Core
-from ekiden.protocol.messages import Confirmed, Message, Offer, OpId, Release, Submit
+from ekiden.protocol.events import Constrain, Unconstrain
+from ekiden.protocol.messages import (
+    Claim,
+    Confirmed,
+    Granted,
+    Message,
+    Offer,
+    OpId,
+    Release,
+    Submit,
+)
 from ekiden.protocol.requests import Exported, Failed, Generate, Output
 from ekiden.protocol.tickets import LeaseId, Ticket, is_authentic
 from ekiden.sim.world import BrokenPromiseError
@@ -21,6 +31,7 @@ class Audit:
         self._owed: dict[LeaseId, None] = {}
         self._released: set[LeaseId] = set()
         self._unanswerable: set[OpId] = set()
+        self._matchers: set[int] = set()
 
     def received(self, link: str, message: Message) -> None:
         ticket: Ticket | None = None
@@ -31,7 +42,9 @@ class Audit:
         elif isinstance(message, Offer):
             ticket = message.ticket
         elif (
-            isinstance(message, Release) and message.op and message.lease.boot != self._config.boot
+            isinstance(message, Claim | Release)
+            and message.op
+            and message.lease.boot != self._config.boot
         ):
             self._unanswerable.add(message.op)
         if ticket and is_authentic(ticket, self._config.cluster_key):
@@ -40,7 +53,7 @@ class Audit:
     def sent(self, link: str, message: Message) -> None:
         if isinstance(message, Release):
             self._released.add(message.lease)
-        if isinstance(message, Confirmed) and message.op in self._unanswerable:
+        if isinstance(message, Granted | Confirmed) and message.op in self._unanswerable:
             self._fail("vouched for a lease from before its restart")
         if not isinstance(message, Output | Exported | Failed):
             return
@@ -54,6 +67,12 @@ class Audit:
             choices.remove(choice)
         if not choices:
             del self._open[link, message.id]
+
+    def constrained(self, command: Constrain | Unconstrain) -> None:
+        if isinstance(command, Constrain):
+            self._matchers.add(command.sequence)
+        else:
+            self._matchers.remove(command.sequence)
 
     def begin_writing(self, writer: str, blocks: Iterable[Block]) -> None:
         for block in blocks:
@@ -90,6 +109,8 @@ class Audit:
             return f"holds with no holder: {status}"
         if self._open:
             return f"open requests {list(self._open)}"
+        if self._matchers:
+            return f"grammar matchers for {sorted(self._matchers)}"
         if unpaid := [lease for lease in self._owed if lease not in self._released]:
             return f"no release sent for {unpaid}"
         return None if self._core.next_deadline() is None else "a timer"

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Shelves = dict[str, dict[tuple[int, bytes], list[int]]]  # each store's blocks, by group and key
 
 SCRIBBLE = -13
+NEAR_STORE_LOSS = 0.4  # it is the smaller, or the far one would hardly ever be read
 
 
 @dataclass
@@ -68,8 +69,9 @@ class Connectors:
     def _save(self, save: Save) -> None:
         self._owner.audit.check_finished((entry.group, entry.block) for entry in save.entries)
         for store in save.stores:
+            rate = self._network.rates.lost if store == [*self._shelves][-1] else NEAR_STORE_LOSS
             for entry in save.entries:
-                if not self._world.strikes("lost save", self._network.rates.lost):
+                if not self._world.strikes("lost save", rate):
                     cells = self._owner.model.pools[entry.group][entry.block]
                     self._shelves[store].setdefault((entry.group, entry.key), cells.copy())
         self._owner.tell(Settled(save.op, True))

@@ -1,16 +1,26 @@
-"""One life of an engine: a real core, with virtual compute and a virtual connector."""
+"""One life of an engine: a real core, with virtual compute, grammars and connectors."""
 
 from functools import partial
 
 from ekiden.core.context import Config
 from ekiden.core.core import Core
-from ekiden.protocol.events import Command, Event, Received, Send, StepDone, Transfer
+from ekiden.protocol.events import (
+    Command,
+    Constrain,
+    Event,
+    Masked,
+    Received,
+    Send,
+    StepDone,
+    Transfer,
+    Unconstrain,
+)
 from ekiden.protocol.requests import Exported
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.steps import Step
 from ekiden.sim.audit import Audit
 from ekiden.sim.connectors import Connectors, Shelves
-from ekiden.sim.model import DigestModel
+from ekiden.sim.model import DigestModel, mask
 from ekiden.sim.network import LATE_SECONDS, End, Network
 from ekiden.sim.world import Action, BrokenPromiseError, Process
 
@@ -65,6 +75,8 @@ class Engine(Process):
                     self._send(command)
                 case Step():
                     self._start_step(command)
+                case Constrain() | Unconstrain():
+                    self._constrain(command)
                 case _:
                     self._connectors.obey(command)
         self.audit.check_blocks()
@@ -87,6 +99,14 @@ class Engine(Process):
             self._network.post(self, send.link, self._engines.__getitem__, send.message)
         else:
             raise BrokenPromiseError(f"{self.name} connected to a stranger: {send}")
+
+    def _constrain(self, command: Constrain | Unconstrain) -> None:
+        self.world.note(self.name, command)
+        self.audit.constrained(command)
+        if isinstance(command, Constrain):
+            self.world.counts["grammar mask"] += 1
+            masked = Masked(command.sequence, mask(command.output, command.banned))
+            self.later(2 * self._network.latency(), partial(self.tell, masked))  # some miss a step
 
     def _start_step(self, step: Step) -> None:
         self.world.note(self.name, step)

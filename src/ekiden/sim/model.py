@@ -7,7 +7,7 @@ Only tuples of integers are hashed, whose hashes are the same in every process.
 from collections.abc import Iterator, Sequence
 
 from ekiden.cache.layout import Group, Kind, Layout
-from ekiden.protocol.requests import Generate, Logprob, Request
+from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
 from ekiden.protocol.steps import Copy, Slice, SliceResult, Step, Table
 
 VOCAB_SIZE = 32
@@ -50,9 +50,9 @@ class DigestModel:
             scores = tuple(map(_logprob, rows[score.first_row :], score.targets))
         if (draw := piece.draw) is None:
             return SliceResult(scores=scores)
-        drawn = []
+        drawn, banned = [], _ruled_out(draw.allowed) if draw.allowed else draw.banned
         for index in range(len(rows) - 1 - draw.drafts, len(rows)):
-            token = _sample(rows[index], draw.sampling.seed, draw.choice, draw.banned)
+            token = _sample(rows[index], draw.sampling.seed, draw.choice, banned)
             drawn.append((token, _logprob(rows[index], token)))
             if piece.tokens[index + 1 : index + 2] != (token,):
                 break
@@ -88,11 +88,23 @@ def answer(layout: Layout, request: Request, choice: int) -> tuple[list[int], li
         row = tuple(cells[-1] for cells in columns)
         if position + 1 >= prompt:
             banned = goal.stop_tokens if len(tokens) - prompt < goal.min_tokens else ()
+            if goal.grammar:
+                banned = _ruled_out(mask(tuple(tokens[prompt:]), banned))
             tokens.append(_sample(row, goal.sampling.seed, choice, banned))
         scores.append(_logprob(row, tokens[position + 1]))
         if position + 1 >= prompt and tokens[-1] in goal.stop_tokens:
             break
     return tokens[prompt:], scores
+
+
+def mask(output: Tokens, banned: Tokens) -> bytes:
+    """The one grammar: each output allows other tokens, so a stale mask changes the answer."""
+    bits = (hash(output) | 1 << VOCAB_SIZE - 1) & ~sum(1 << token for token in banned)
+    return (bits % (1 << VOCAB_SIZE)).to_bytes(VOCAB_SIZE // 8, "little")
+
+
+def _ruled_out(allowed: bytes) -> Tokens:
+    return tuple(token for token in range(VOCAB_SIZE) if not allowed[token // 8] >> token % 8 & 1)
 
 
 def _extend(cells: list[int], group: Group, tokens: Sequence[int]) -> None:

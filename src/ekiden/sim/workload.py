@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ekiden.protocol.requests import Export, Generate, Request, Sampling
+from ekiden.protocol.requests import Export, Generate, Grammar, Request, Sampling
 from ekiden.protocol.tickets import Ticket
 from ekiden.routing.events import Discard, Pause
 from ekiden.sim.front import Front
@@ -56,6 +56,7 @@ class Workload:
             stop_tokens=(0, 1),
             choices=tuple(range(rng.choice((1, 1, 1, 3)))),
             score_prompt=rng.random() < 0.1,
+            grammar=Grammar("digests", (0,)) if rng.random() < 0.15 else None,
         )
         return Request("", prompt, goal, cache_salt=rng.choice(("", "", "", "salt")))
 
