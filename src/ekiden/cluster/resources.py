@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,8 @@ from ekiden.options import Options
 
 CACHE_SHARE = 0.25  # of the memory that the weights leave free, for all engines together
 MIN_CACHE_BYTES = 64 * 2**20
+
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 log = logging.getLogger(__name__)
 
@@ -59,26 +62,42 @@ def spread(options: Options, engines: int) -> list[tuple[str | None, int | None]
     return [(gpu.name, shares[gpu]) for gpu in chosen]
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     # Two hyperthreads share one core's vector units, so the second adds only waiting.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    quota = _numbers(cgroup, "cpu.max") or _numbers(
-        cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
-    )
-    if len(quota) == 2 and quota[0] > 0:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    for folder in _groups(cgroup, membership, "cpu"):
+        quota = _numbers(folder, "cpu.max") or _numbers(
+            folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0] > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
 
 
-def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    limit = _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limit])
+def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
+    limits = [psutil.virtual_memory().available]
+    for folder in _groups(cgroup, membership, "memory"):
+        limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _groups(cgroup: Path, membership: Path, controller: str) -> list[Path]:
+    """Every cgroup that may limit us. A container's is the root, but a service's lies below it."""
+    roots = {"": cgroup, controller: cgroup / controller}  # of versions 2 and 1
+    folders = [*roots.values()]
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, names, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            for name in roots.keys() & names.split(","):
+                folders += [roots[name] / part for part in (own, *own.parents)]
+    return folders
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """The numbers in a container's limit files, or none if they set no limit."""
+    """The numbers in a cgroup's limit files, or none if they set no limit."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     except (OSError, ValueError):
