@@ -1,7 +1,9 @@
 """Where a step's time goes, against what the machine allows: python -m benchmarks.floors [MODEL]
 
 A floor is the longer of two times: the weights and cache read once at the measured bandwidth, and
-the multiplications done at the measured peak. Each turn measures both beside the step.
+the multiplications done at the measured peak. Each turn measures both beside the step, and every
+figure is the best of its turns. The peak is that of floats: int8's products count as half, since
+one instruction does twice as many.
 """
 
 import argparse
@@ -11,7 +13,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 from numba import njit
@@ -21,6 +22,7 @@ from ekiden.backends.cpu import memory, shapes
 from ekiden.backends.cpu.kernels import vectors as v
 from ekiden.backends.cpu.native import kernel_address
 from ekiden.backends.cpu.tape import Player
+from ekiden.cluster.resources import usable_cores
 from ekiden.models.hub import fetch
 from ekiden.options import DEFAULT_MODEL
 
@@ -106,6 +108,7 @@ def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple
     # The last feed-forward network and the head see only the rows whose scores are wanted.
     final = sum(weights[-2:])
     products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.depth)
+    products /= 2 if head.quantized else 1
     pairs = sequences * tokens * (start + (tokens + 1) / 2)
     attention = 2 * pairs * config["hidden_size"] * config["num_hidden_layers"]
     cache = sequences * (start + tokens) * device._groups[0].group.block_bytes // 16
@@ -116,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a Llama with a tied head")
     parser.add_argument("--quantization")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     folder, threads = fetch(arguments.model), arguments.threads
@@ -135,7 +138,7 @@ def main() -> None:
             seen["peak"].append(machine.peak())
             seen["step"] += [timer.step(*shape) for _ in repeats]
             for part, player in parts.items():
-                seen[part] += map(timed, [partial(player.play)] * len(repeats))
+                seen[part] += map(timed, [player.play] * len(repeats))
         # The best of each, since a neighbour on the machine can only slow either down.
         step, *split = (min(seen[key]) for key in ("step", *parts))
         bandwidth, peak = max(seen["bandwidth"]), max(seen["peak"])

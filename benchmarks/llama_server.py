@@ -32,7 +32,7 @@ VOCAB_SIZE = 30000
 
 
 @contextmanager
-def peer(program: str, gguf: str, slots: int, context: int) -> Iterator[str]:
+def peer(program: str, gguf: str, threads: int, slots: int, context: int) -> Iterator[str]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
 
@@ -42,7 +42,7 @@ def peer(program: str, gguf: str, slots: int, context: int) -> Iterator[str]:
             return httpx.get(f"{url}/health", trust_env=False).is_success
         return False
 
-    flags = {"-m": gguf, "--port": port, "-t": usable_cores(), "-np": slots, "-c": context}
+    flags = {"-m": gguf, "--port": port, "-t": threads, "-np": slots, "-c": context}
     words = [str(word) for pair in flags.items() for word in pair]
     command = [program, "--host", "127.0.0.1", "--offline", *words]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -60,11 +60,14 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--workload", action="append", choices=SIZES)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="for each server")
     arguments, flags = parser.parse_known_args()
     # Greedy answers to random prompts repeat themselves, so guessing would flatter the kernels.
-    with Server("--no-enable-speculation", *flags, model=arguments.model) as ours:
+    flags = ["--no-enable-speculation", "--device", "cpu", "--threads", arguments.threads, *flags]
+    with Server(*flags, model=arguments.model) as ours:
+        print(f"A is Ekiden, B is llama-server. Medians of {arguments.turns} turns.")
         for name in arguments.workload or ["decode", "prefill", "batch", "long"]:
-            with peer(arguments.program, arguments.gguf, *SIZES[name]) as theirs:
+            with peer(arguments.program, arguments.gguf, arguments.threads, *SIZES[name]) as theirs:
                 clients = [Client(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
                 report = measure(clients, {name: WORKLOADS[name]}, arguments.turns, lambda _: None)
             print(*as_table(report).splitlines()[4:], sep="\n", flush=True)
