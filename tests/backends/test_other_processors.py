@@ -1,9 +1,14 @@
-"""The kernels compile for processors that the tests may never run on."""
+"""The kernels compile for processors that the tests may never run on, and agree with them."""
+
+import platform
+import subprocess
+import sys
 
 import pytest
 from llvmlite import binding
 
 from ekiden.backends.cpu.kernels.compiler import compile_kernel
+from tests.support import other_processor
 
 ELF_MACHINE_AARCH64 = 183
 
@@ -28,3 +33,19 @@ def test_kernels_compile_for_arm(kernel, format):
     assert int.from_bytes(code[18:20], "little") == ELF_MACHINE_AARCH64
     assert b"__extendhfsf2" not in code  # 16-bit floats need no help from a library
     assert b"__truncsfhf2" not in code
+
+
+@pytest.mark.parametrize(("kernel", "format"), KERNELS[:2])
+def test_products_compile_for_avx512(kernel, format):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple("x86_64-linux-gnu")
+    code = compile_kernel(kernel, format, "entry", target.create_target_machine("znver4", jit=True))
+    assert b"entry" in code
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an old x86")
+def test_another_vector_width_and_tile_shape_give_the_same_bits():
+    theirs = subprocess.check_output([sys.executable, "-m", other_processor.__name__], text=True)
+    assert theirs.split() == other_processor.digests()

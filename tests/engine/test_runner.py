@@ -66,6 +66,11 @@ def test_a_step_may_run_on_another_thread(rig):
         assert pool.submit(rig.score, TOKENS).result() == rig.score(TOKENS)
 
 
+def test_far_more_threads_than_cores_give_the_same_bits(rig):
+    crowded, tokens = Rig(tiny_models.cached("llama"), threads=48), random_tokens(300)
+    assert crowded.score(tokens) == rig.score(tokens)
+
+
 def test_helper_threads_end_with_their_runner():
     before = set(threading.enumerate())
     rig = Rig(tiny_models.cached("llama"), threads=3)

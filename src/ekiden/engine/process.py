@@ -77,19 +77,14 @@ async def _serve(launch: Launch, runner: Runner, answer: Callable[[Launched], No
         max_model_len=config.max_model_len,
         cache_tokens=core.cache_tokens,
     )
-    masking = Masking(
-        Path(launch.folder),
-        config.vocab_size,
-        config.max_num_seqs,
-        lambda masked: driver.post(masked),
-    )
+    masking = Masking(Path(launch.folder), config.vocab_size, config.max_num_seqs, report)
     driver: Driver = Driver(
         core, runner.run, switchboard, info, partial(_describe, launch), launch.cluster_key, masking
     )
     await loop.create_server(driver.accept, sock=listener)
     loop.add_signal_handler(signal.SIGTERM, driver.drain, options.drain_seconds)
     loop.add_signal_handler(signal.SIGINT, driver.drain, 0)
-    gc.freeze()  # or a full collection would walk all of Numba's objects between two tokens
+    gc.freeze()  # or a full collection would walk everything imported, between two tokens
     answer(Launched(port=port))
     await driver.finished
     await switchboard.close()

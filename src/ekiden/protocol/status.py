@@ -26,7 +26,7 @@ class PoolStatus(Struct, frozen=True):
 class PromptTokens(Struct, frozen=True):
     computed: int = 0
     cached: int = 0
-    loaded: dict[str, int] = {}  # by connector
+    loaded: dict[str, int] = {}  # by connector or store
 
 
 class EngineStatus(Struct, frozen=True, tag=True):

@@ -1,5 +1,7 @@
 """From one row of vocabulary scores to a token and its log probability."""
 
+import math
+
 import numpy as np
 
 from ekiden.backends import draws
@@ -16,7 +18,7 @@ def score(scores: Array, target: int, top: int) -> Logprob:
     scores = _finite(scores)
     peak = scores.max()
     mass = np.exp(np.maximum(scores - peak, _NEGLIGIBLE)).sum()
-    log_mass = float(np.log(mass, dtype=np.float64))
+    log_mass = math.log(mass)  # NumPy has another logarithm for AVX-512, with other last bits
 
     def logprob(token: int) -> float:
         return float(scores[token]) - float(peak) - log_mass
