@@ -1,14 +1,13 @@
 import json
 import socket
-import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from ekiden.bench.client import Client
 from ekiden.cli.main import main
+from tests.support.mocks import BaseHandler, serving
 
 
 @contextmanager
@@ -16,17 +15,12 @@ def other_server(context=10_000, most_tokens=1000, running_usage=False):
     """A server with other habits than ours, whose chunks hold four tokens. Yields (url, bodies)."""
     bodies = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def reply(self, status, body=b""):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(body)
-
+    class Handler(BaseHandler):
         def do_GET(self):
             self.reply(200, b'{"data": [{"id": "other"}]}')
 
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            body = self.read_json()
             bodies.append(body | {"key": self.headers["Authorization"]})
             if len(body["prompt"]) > context:
                 return self.reply(400, b'{"error": {"message": "Too \\u001b[31mlong."}}')
@@ -42,18 +36,8 @@ def other_server(context=10_000, most_tokens=1000, running_usage=False):
         def event(self, chunk):
             self.wfile.write(f"data:{json.dumps(chunk)}\r\n\r\n".encode())
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", bodies
-        finally:
-            server.shutdown()
+    with serving(Handler) as url:
+        yield url, bodies
 
 
 def test_ekiden_is_measured_with_prompts_that_no_cache_holds(lone, capsys):

@@ -1,4 +1,4 @@
-"""A stand-in server that says what a test tells it to, as no real model would."""
+"""Stand-in servers that say what a test tells them to, as no real model would."""
 
 import json
 import threading
@@ -8,22 +8,43 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 HANG = object()  # in place of a piece: say no more until the client hangs up
 
 
+class BaseHandler(BaseHTTPRequestHandler):
+    def read_json(self):
+        return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+
+    def reply(self, status, body=b""):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(handler):
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @contextmanager
 def chat_server(pieces, finish="stop", refuse=lambda body: False):
     """Every answer has a chunk for each piece: a string or a delta. Yields (url, bodies)."""
     bodies = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def reply(self, status, body=b""):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(body)
-
+    class Handler(BaseHandler):
         def do_GET(self):
             self.reply(*(200, b'{"data": [{"id": "m"}]}') if self.path == "/v1/models" else (404,))
 
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            body = self.read_json()
             bodies.append(body | {"path": self.path})
             if refuse(body):
                 return self.reply(400, b'{"error": {"message": "Not that."}}')
@@ -38,15 +59,5 @@ def chat_server(pieces, finish="stop", refuse=lambda body: False):
         def event(self, choice, **fields):
             self.wfile.write(f"data: {json.dumps({'choices': [choice]} | fields)}\n\n".encode())
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", bodies
-        finally:
-            server.shutdown()
+    with serving(Handler) as url:
+        yield url, bodies
