@@ -6,19 +6,10 @@ import re
 from pathlib import Path
 
 from ekiden.errors import EkidenError
+from ekiden.protocol.messages import TEXT_FILES
 
 _INDEX = "model.safetensors.index.json"
-_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "model*.safetensors",
-    _INDEX,
-]
+_FILES = [*TEXT_FILES, "model*.safetensors", _INDEX]
 
 
 def fetch(model: str) -> Path:
