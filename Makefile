@@ -10,7 +10,7 @@ run: $(VENV)/installed
 
 # Tests of NIXL and Mooncake skip until `make connectors`. The slow ones need ARGS="-m slow".
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -29,6 +29,8 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+# These packages are large, so only the modules that the tests import are compiled, and those once.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	@touch $@ $(VENV)/installed

@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from difflib import SequenceMatcher
 
 from ekiden.bench.client import Client
 from tests.support.servers import Server
@@ -40,11 +41,23 @@ def pace(server: Server, prompt: str, temperature: float, seed: int) -> tuple[in
     return tokens, timing.arrivals[-1] - timing.arrivals[0]
 
 
+def check(*servers: Server) -> None:
+    """The figures mean nothing unless both answer alike, and the copying task is one."""
+    body = {"messages": [{"role": "user", "content": TASKS["copy"][0][0]}], "temperature": 0}
+    replies = [
+        server.http.post("/v1/chat/completions", json=body | {"max_tokens": TOKENS}).json()
+        for server in servers
+    ]
+    (answer,) = {reply["choices"][0]["message"]["content"] for reply in replies}
+    assert SequenceMatcher(None, COPIED.split(), answer.split()).ratio() > 0.9, answer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     arguments, flags = parser.parse_known_args()
     with Server(*flags) as guessing, Server("--no-enable-speculation", *flags) as plain:
+        check(guessing, plain)
         print("| Task | On, tokens/s | Off, tokens/s | Ratio |")
         for name, (prompts, temperature) in TASKS.items():
             rates: dict[Server, list[float]] = {guessing: [], plain: []}
