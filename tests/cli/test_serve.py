@@ -139,6 +139,8 @@ def test_the_printed_request_works_and_ctrl_c_does_not_wait_for_streams():
             words[1], headers=headers, content=words[-1], timeout=60, trust_env=False
         )
         assert reply.json()["model"] == name
+        (program,) = re.findall(r"^ *(.*) chat --url", server.output, re.M)
+        assert shutil.which(*shlex.split(program))
 
         chunks = stream(server, 5000)
         server.press_ctrl_c()

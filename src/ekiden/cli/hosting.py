@@ -4,7 +4,9 @@ import json
 import logging
 import os
 import shlex
+import shutil
 import signal
+import sysconfig
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
@@ -60,7 +62,7 @@ class Host:
         lines += ["", f"Open {self._url}/ for the status page. Ctrl-C stops the server."]
         lines += [f"From another terminal{hint}, try:", ""]
         if frontend.tokenizer.template.exists:
-            lines.append(f"  {shlex.join(['ekiden', 'chat', '--url', self._url])}")
+            lines.append(f"  {shlex.join([_program(), 'chat', '--url', self._url])}")
         lines.append(f"  {self._example(frontend)}")
         if frontend.speech is not None:
             lines.append(f"  {self._curl('/v1/audio/speech', {'input': 'Hello!'})} -o hello.mp3")
@@ -74,7 +76,7 @@ class Host:
         else:
             path = "/v1/completions"
             body["prompt"] = "A relay race is"
-        body["max_tokens"] = min(64, frontend.fleet.max_model_len // 2)
+        body |= {"temperature": 0, "max_tokens": min(64, frontend.fleet.max_model_len // 2)}
         return self._curl(path, body)
 
     def _curl(self, path: str, body: dict[str, object]) -> str:
@@ -83,10 +85,17 @@ class Host:
         return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
 
 
+def _program() -> str:
+    """After `make run`, the command is in a virtual environment that is not active."""
+    if shutil.which("ekiden"):
+        return "ekiden"
+    return shutil.which("ekiden", path=sysconfig.get_path("scripts")) or "ekiden"
+
+
 def _describe(worker: "WorkerLink") -> str:
     if (info := worker.info) is None:
         return "not reached yet"
-    return f"process {info.pid} at {worker.address}, cache in {info.fingerprint.dtype}"
+    return f"process {info.pid} at {worker.address}, precision {info.fingerprint.dtype}"
 
 
 def say(text: str) -> None:
