@@ -1,5 +1,6 @@
 """Servers shared by the whole run. A test that stops or damages one starts its own instead."""
 
+import gc
 import os
 
 import pytest
@@ -35,6 +36,10 @@ def split():
     with Server(*flags, *SMALL_CACHE) as server:
         yield server
         assert "Traceback" not in server.output, server.output
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection over PyTorch's objects can pause a test past what it awaits
 
 
 @pytest.hookimpl(wrapper=True)

@@ -83,14 +83,15 @@ def test_a_frozen_prefiller_costs_a_recompute_and_is_replaced(fleet):
 
 def test_requests_wait_for_a_restart_and_those_beyond_the_queue_get_429(fleet):
     expected = fleet.complete(PROMPT)["choices"]
+    body = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
+    # Frozen workers are replaced later than killed ones, so all five requests arrive before that.
     for worker in fleet.status()["workers"]:
-        os.kill(worker["pid"], signal.SIGKILL)
-    with ThreadPoolExecutor() as pool:
-        replies = [pool.submit(fleet.complete, PROMPT) for _ in range(4)]
-        wait_for(lambda: fleet.metric("ekiden_requests_in_progress") == 4, "a full queue")
-        refused = fleet.http.post("/v1/completions", json={"prompt": PROMPT})
-        assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
-        assert [reply.result()["choices"] for reply in replies] == [expected] * 4
+        os.kill(worker["pid"], signal.SIGSTOP)
+    with ThreadPoolExecutor(5) as pool:
+        replies = pool.map(lambda _: fleet.http.post("/v1/completions", json=body), range(5))
+        *served, refused = sorted(replies, key=lambda reply: reply.status_code)
+    assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
+    assert [reply.json()["choices"] for reply in served] == [expected] * 4
     assert fleet.metric("ekiden_requests_total", outcome="overloaded") == 1
 
 

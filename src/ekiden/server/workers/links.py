@@ -49,6 +49,8 @@ class WorkerLink:
             if self.connected.is_set():
                 self.connected.clear()
                 self._status = EngineStatus()
+                for answered in self._answers.values():  # no answer will come now
+                    answered.set()
                 log.warning("Lost %s: %s.", self.name, reason)
                 tell(Disconnected(self.name))
                 wait, complaint = RECONNECT_SECONDS[0], reason
