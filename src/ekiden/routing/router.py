@@ -9,25 +9,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ekiden.protocol.events import Disconnected, Received, Send, Warn
-from ekiden.protocol.messages import (
-    Abort,
-    Draining,
-    Message,
-    Offer,
-    Ping,
-    Progress,
-    Reserved,
-    Submit,
-)
+from ekiden.protocol.events import Disconnected, Received
+from ekiden.protocol.messages import Abort, Message, Offer, Progress, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
 from ekiden.protocol.status import EngineInfo
-from ekiden.protocol.tickets import Ticket, difference
+from ekiden.protocol.tickets import Ticket
 from ekiden.routing.events import (
     Connected,
     Deliver,
     Discard,
-    Hangup,
     Pause,
     RouterCommand,
     RouterEvent,
@@ -36,10 +26,10 @@ from ekiden.routing.events import (
 )
 from ekiden.routing.jobs import Attempt, Job
 from ekiden.routing.journeys import Route
+from ekiden.routing.roster import Roster
 from ekiden.routing.workers import Worker, choose
 from ekiden.timers import Timers
 
-PINGS_PER_TIMEOUT = 5
 STREAM_WEIGHT = 128  # what a running choice adds to a worker's load, in tokens of prefill
 SUSPECT_STRIKES = 2  # suspects run one at a time, so that the guilty take no bystander with them
 FATAL_STRIKES = 4
@@ -58,13 +48,15 @@ class Router:
     """Tell it what happened with `handle`, then ask what to do with `plan`."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self.workers: dict[str, Worker] = {}
         self.jobs: dict[str, Job] = {}
         self.failovers = 0
-        self._reference: Worker | None = None  # the first decoder: its model is the one we serve
         self._config = config
         self._timers = Timers()
         self._commands: list[RouterCommand] = []
+        self._roster = Roster(
+            config.worker_timeout_seconds, self._timers, self._commands.append, self._lose
+        )
+        self.workers = self._roster.workers
         self._attempts: dict[str, Attempt] = {}
         self._parked: dict[Job, None] = {}  # waiting for a worker, or for a suspect's turn
         self._on_trial: Job | None = None
@@ -77,7 +69,7 @@ class Router:
             case Received(link, message) if link in self.workers:
                 self._receive(self.workers[link], message)
             case Start(request):
-                self._reference = self._reference or next(iter(self.workers.values()), None)
+                self._roster.settle_model()
                 self.jobs[request.id] = job = Job(request, now)
                 self._dispatch(job)
             case Stop(name, choice) if name in self.jobs:
@@ -87,9 +79,10 @@ class Router:
             case Discard(ticket):
                 self._discard(ticket)
             case Connected(link, role, info):
-                self._add(Worker(link, role, info))
+                self._roster.add(Worker(link, role, info))
+                self._retry_parked = True
             case Disconnected(link) if link in self.workers:
-                self._lose(self.workers[link])
+                self._roster.remove(self.workers[link])
 
     def plan(self, now: float) -> list[RouterCommand]:
         self._timers.advance(now)
@@ -97,54 +90,19 @@ class Router:
             self._retry_parked = False
             for job in list(self._parked):
                 self._dispatch(job)
-        commands, self._commands = self._commands, []
+        commands = self._commands.copy()
+        self._commands.clear()  # in place, since the roster appends to it too
         return commands
 
     def next_deadline(self) -> float | None:
         return self._timers.next_deadline()
 
     def serves(self, info: EngineInfo) -> bool:
-        """Whether an engine has our model. Another would answer in the wrong model's words."""
-        ours, theirs = (
-            (self._reference.info if self._reference else info).fingerprint,
-            info.fingerprint,
-        )
-        return (ours.weights, ours.dtype) == (theirs.weights, theirs.dtype)
+        return self._roster.serves(info)
 
     # Workers
 
-    def _add(self, worker: Worker) -> None:
-        self.workers[worker.link] = worker
-        unchecked = [worker]
-        if self._reference is None and worker.role != "prefill":
-            self._reference, unchecked = worker, list(self.workers.values())
-        for other in unchecked:
-            self._warn_if_different(other)
-        self._retry_parked = True
-        self._ping(worker)
-
-    def _warn_if_different(self, worker: Worker) -> None:
-        if self._reference is None:
-            return
-        if field := difference(self._reference.info.fingerprint, worker.info.fingerprint):
-            cost = "they cannot hand off" if self.serves(worker.info) else "it gets no work"
-            text = f"{worker.link} differs from the first decoder in {field}: {cost}."
-            self._commands.append(Warn(text))
-
-    def _ping(self, worker: Worker) -> None:
-        # Counting pings, not seconds, so that a pause of our own condemns nobody.
-        if worker.unanswered_pings >= PINGS_PER_TIMEOUT:
-            self._commands.append(Hangup(worker.link))
-            self._lose(worker)
-            return
-        worker.unanswered_pings += 1
-        self._send(worker, Ping())
-        seconds = self._config.worker_timeout_seconds / PINGS_PER_TIMEOUT
-        self._timers.set(worker, seconds, partial(self._ping, worker))
-
     def _lose(self, worker: Worker) -> None:
-        del self.workers[worker.link]
-        self._timers.cancel(worker)
         lost = [attempt for attempt in self._attempts.values() if attempt.worker is worker]
         for attempt in lost:
             self._retire(attempt)
@@ -163,9 +121,7 @@ class Router:
                 self._start_export(attempt.decode)
 
     def _receive(self, worker: Worker, message: Message) -> None:
-        worker.unanswered_pings = 0
-        if isinstance(message, Draining):
-            worker.draining = True
+        self._roster.hear(worker, message)
         if not isinstance(message, Output | Reserved | Exported | Failed | Progress):
             return
         attempt = self._attempts.get(message.id)
@@ -243,7 +199,7 @@ class Router:
         job, goal = decode.job, decode.request.goal
         worker = choose(self._prefillers(decode), job.marks, prefill=True)
         if worker is None or not isinstance(goal, Generate):
-            self._send(decode.worker, Offer(decode.request.id, None))
+            self._roster.send(decode.worker, Offer(decode.request.id, None))
             return
         tokens = job.request.prompt + goal.output
         request = Request(self._mint(), tokens, Export(in_parts=True), job.request.cache_salt)
@@ -282,7 +238,7 @@ class Router:
             attempt.visit.leave(self._timers.now)
             attempt.worker.load -= attempt.weight
             attempt.weight = 0
-        self._send(decode.worker, Offer(decode.request.id, exported.ticket))
+        self._roster.send(decode.worker, Offer(decode.request.id, exported.ticket))
 
     def _refused(self, attempt: Attempt, failed: Failed) -> None:
         job, now = attempt.job, self._timers.now
@@ -290,7 +246,7 @@ class Router:
             job.refused_since = now
         self._retire(attempt)
         if attempt.decode is not None:
-            self._send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
+            self._roster.send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
         elif failed.cause == "invalid" or now - job.refused_since > self._config.outage_seconds:
             self._finish(job, replace(failed, id=job.request.id))
         else:
@@ -303,7 +259,7 @@ class Router:
         elif choice in job.written:
             for attempt in job.attempts:
                 if choice in attempt.choices:
-                    self._send(attempt.worker, Abort(attempt.request.id, choice))
+                    self._roster.send(attempt.worker, Abort(attempt.request.id, choice))
             self._end_choice(job, choice)
 
     def _pause(self, job: Job, paused: bool) -> None:
@@ -362,7 +318,7 @@ class Router:
         worker.load += attempt.weight
         worker.chosen_at = self._serial
         worker.remember(attempt.job.marks)
-        self._send(worker, Submit(attempt.request, remote_from))
+        self._roster.send(worker, Submit(attempt.request, remote_from))
 
     def _retire(self, attempt: Attempt, abort: bool = True) -> None:
         """Forget an attempt. The abort also ends any lease whose release did not get through."""
@@ -371,7 +327,7 @@ class Router:
         attempt.worker.load -= attempt.weight
         attempt.visit.leave(self._timers.now)
         if abort:
-            self._send(attempt.worker, Abort(attempt.request.id))
+            self._roster.send(attempt.worker, Abort(attempt.request.id))
         if attempt.decode is not None:
             attempt.decode.export = None
         else:
@@ -382,11 +338,7 @@ class Router:
     def _discard(self, ticket: Ticket) -> None:
         # Any engine releases a ticket that is offered for a request it does not have.
         if worker := choose(self.workers.values(), (), prefill=False):
-            self._send(worker, Offer("", ticket))
-
-    def _send(self, worker: Worker, message: Message) -> None:
-        if self.workers.get(worker.link) is worker:
-            self._commands.append(Send(worker.link, message))
+            self._roster.send(worker, Offer("", ticket))
 
 
 def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
