@@ -101,10 +101,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def may_use_gpu(self) -> bool:
         return self.device != "cpu" and self.quantization is None
 
+    @property
+    def engines(self) -> int:
+        return max(self.prefill + self.decode, 1)
+
     def _check_engine_ports(self) -> None:
         if self.engine_port is None:
             return
-        last = self.engine_port + PORTS_PER_ENGINE * max(self.prefill + self.decode, 1) - 1
+        last = self.engine_port + PORTS_PER_ENGINE * self.engines - 1
         need = f"The engines need ports {self.engine_port} to {last}"
         if last > 65535:
             raise EkidenError(f"{need}, but ports end at 65535. Lower --engine-port.")

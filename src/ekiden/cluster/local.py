@@ -19,11 +19,10 @@ from ekiden.wire.keys import cluster_key
 async def deploy(options: Options, folder: Path, tokenizer: Tokenizer) -> AsyncIterator[Frontend]:
     """Start the engines, yield once all are healthy, and leave none behind."""
     key = cluster_key()
-    engines = max(options.prefill + options.decode, 1)
-    shared = resolve(options, folder, engines)
+    shared = resolve(options, folder, options.engines)
     children = {
         member: Child(Launch(member.name, str(folder), member.options, key, *gpu))
-        for member, gpu in zip(roster(shared), spread(shared, engines), strict=True)
+        for member, gpu in zip(roster(shared), spread(shared, options.engines), strict=True)
     }
     try:
         async with supervise(children, options, key) as fleet:

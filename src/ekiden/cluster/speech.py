@@ -27,7 +27,7 @@ def plan_stage(options: Options) -> Setup | None:
     """Check the flags and fetch the weights, before anything is started."""
     if (pipeline := read_pipeline(options)) is None:
         return None
-    share = usable_cores() // (_engines(options) + 1)
+    share = usable_cores() // (options.engines + 1)
     threads = pipeline.threads or min(max(share, 1), MAX_DEFAULT_THREADS)
     return Setup(pipeline, find_weights(pipeline), threads)
 
@@ -36,7 +36,7 @@ def leave_cores(options: Options, setup: Setup | None) -> Options:
     """An engine's threads wait for each other, so none may share a core with the stage."""
     if setup is None or options.threads is not None:
         return options
-    return replace(options, threads=max((usable_cores() - setup.threads) // _engines(options), 1))
+    return replace(options, threads=max((usable_cores() - setup.threads) // options.engines, 1))
 
 
 @asynccontextmanager
@@ -54,7 +54,3 @@ async def run_speech(
             if voice.cost > 1:
                 log.warning("The voice %s is slower than real time here, so expect gaps.", name)
         yield Speech(stage, tokenizer)
-
-
-def _engines(options: Options) -> int:
-    return max(options.prefill + options.decode, 1)
