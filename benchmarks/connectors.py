@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ekiden.plugins import Span, _bench
+from ekiden.plugins import Span, _harness
 from tests.support import tiny_models
 from tests.support.servers import Server
 from tests.support.services import private_network
@@ -33,7 +33,7 @@ CONNECTORS = {  # label: name, environment
     "mooncake, tcp": ("mooncake", {}),
 }
 BLOCKS = 48  # of the 64 in the contract's pool of 360 KiB blocks, the default model's size
-BYTES = BLOCKS * _bench.SHAPES[1][1]
+BYTES = BLOCKS * _harness.SHAPES[1][1]
 TURNS = 41
 IDLE_SECONDS = 10
 PROMPT_TOKENS = 2048
@@ -64,7 +64,7 @@ def bare_socket(stack: ExitStack) -> Callable[[], float]:
     return copy
 
 
-def scattered(bench: _bench.Bench, peer: _bench.Peer, theirs: np.ndarray) -> float:
+def scattered(bench: _harness.Bench, peer: _harness.Peer, theirs: np.ndarray) -> float:
     remote, local = (random.sample(range(len(theirs)), BLOCKS) for _ in range(2))
     start = time.perf_counter()
     ok = bench.succeeds(bench.start(peer.endpoint, [Span(1, tuple(remote), tuple(local))]))
@@ -81,9 +81,9 @@ def bandwidth() -> None:
         ways = {"bare socket": bare_socket(stack)}
         for label, (name, env) in CONNECTORS.items():
             os.environ |= env
-            bench = stack.enter_context(_bench.Bench(name))
+            bench = stack.enter_context(_harness.Bench(name))
             peer = bench.new_peer()
-            ways[label] = partial(scattered, bench, peer, _bench.contents(peer.seed)[1])
+            ways[label] = partial(scattered, bench, peer, _harness.contents(peer.seed)[1])
         turns = [[copy() for copy in ways.values()] for _ in range(TURNS + 1)][1:]
     medians = [statistics.median(column) for column in zip(*turns, strict=True)]
     print("| Path | GB/s | Of a bare socket |\n|---|---|---|")

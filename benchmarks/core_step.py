@@ -4,13 +4,13 @@ import random
 import statistics
 import time
 
-from ekiden.cache.layout import Group, Kind, Layout
 from ekiden.core.context import Config
-from ekiden.core.core import Core
+from ekiden.core.engine_core import Core
+from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.protocol.events import Received, StepDone
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Generate, Request, Sampling
-from ekiden.protocol.steps import SliceResult, Step
+from ekiden.protocol.step import SliceResult, Step
 from ekiden.protocol.tickets import Fingerprint
 
 PROMPT_TOKENS = 128

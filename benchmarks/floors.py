@@ -18,13 +18,13 @@ import numpy as np
 from numba import njit
 
 from benchmarks.steps import SEQUENCES, Timer
-from ekiden.backends.cpu import memory, shapes
+from ekiden.backends.cpu import constants, memory
+from ekiden.backends.cpu.graph import Player
+from ekiden.backends.cpu.jit import kernel_address
 from ekiden.backends.cpu.kernels import vectors as v
-from ekiden.backends.cpu.native import kernel_address
-from ekiden.backends.cpu.tape import Player
 from ekiden.cluster.resources import usable_cores
-from ekiden.models.hub import fetch
-from ekiden.options import DEFAULT_MODEL
+from ekiden.config.options import DEFAULT_MODEL
+from ekiden.models.loader.hub import fetch
 
 # (sequences, start, tokens)
 STEPS = {
@@ -84,7 +84,7 @@ class Machine:
 
     def peak(self) -> float:
         seconds = timed(lambda: list(self._pool.map(multiply, [1.0] * self._threads)))
-        return self._threads * ROUNDS * 6 * 2 * shapes.LANES / seconds
+        return self._threads * ROUNDS * 6 * 2 * constants.LANES / seconds
 
 
 def players(device, threads: int) -> dict[str, Player]:
@@ -97,14 +97,14 @@ def players(device, threads: int) -> dict[str, Player]:
     }
     parts = {name: copy.copy(device._tape) for name in ("products", "attention", "small")}
     for name, tape in parts.items():
-        tape.records = [r for r in tape.records if kinds.get(r[shapes.KERNEL], "small") == name]
+        tape.records = [r for r in tape.records if kinds.get(r[constants.KERNEL], "small") == name]
     return {name: Player(tape, threads) for name, tape in parts.items()}
 
 
 def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple[int, int]:
     """The bytes and operations of one step of a model that has only full attention."""
     head = max(device._matrices, key=lambda matrix: matrix.width)
-    weights = [m.strips * shapes.STRIP * m.depth for m in device._matrices if m is not head]
+    weights = [m.strips * constants.STRIP * m.depth for m in device._matrices if m is not head]
     # The last feed-forward network and the head see only the rows whose scores are wanted.
     final = sum(weights[-2:])
     products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.depth)

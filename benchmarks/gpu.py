@@ -27,9 +27,9 @@ from ekiden.backends.cuda import gpus
 from ekiden.backends.cuda import sampling as on_gpu
 from ekiden.errors import EkidenError
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Draw
+from ekiden.protocol.step import Draw
 from tests.support import interpreter, tiny_models
-from tests.support.passes import Rig, error, random_tokens, reference
+from tests.support.runner_harness import Rig, error, random_tokens, reference
 from tests.support.servers import Server
 
 TOLERANCE = 1e-3

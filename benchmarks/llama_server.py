@@ -17,7 +17,7 @@ from ekiden.bench.client import Client
 from ekiden.bench.report import as_table, measure
 from ekiden.bench.workloads import WORKLOADS
 from ekiden.cluster.resources import usable_cores
-from ekiden.options import DEFAULT_MODEL
+from ekiden.config.options import DEFAULT_MODEL
 from tests.support.servers import Server, free_port, wait_for
 
 # The (slots, context) that suit each workload: llama-server divides its context among its slots.

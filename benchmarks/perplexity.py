@@ -9,12 +9,12 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from ekiden.cache.layout import Kind
-from ekiden.engine.runner import Runner
-from ekiden.models.hub import fetch
-from ekiden.options import DEFAULT_MODEL, Options
+from ekiden.config.options import DEFAULT_MODEL, Options
+from ekiden.engine.model_runner import Runner
+from ekiden.kv_cache.layout import Kind
+from ekiden.models.loader.hub import fetch
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.steps import Score, Slice, Step, Table
+from ekiden.protocol.step import Score, Slice, Step, Table
 
 WINDOW = 512  # tokens scored together, with no context from before
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ekiden.models.hub import fetch
-from ekiden.options import DEFAULT_MODEL
+from ekiden.config.options import DEFAULT_MODEL
+from ekiden.models.loader.hub import fetch
 
 CONFIG = LlamaConfig(
     vocab_size=49152,

@@ -6,12 +6,12 @@ import statistics
 import time
 from pathlib import Path
 
-from ekiden.cache.layout import Kind
-from ekiden.engine.runner import Runner
-from ekiden.models.hub import fetch
-from ekiden.options import DEFAULT_MODEL, Options
+from ekiden.config.options import DEFAULT_MODEL, Options
+from ekiden.engine.model_runner import Runner
+from ekiden.kv_cache.layout import Kind
+from ekiden.models.loader.hub import fetch
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Draw, Slice, Step, Table
+from ekiden.protocol.step import Draw, Slice, Step, Table
 
 GREEDY = Draw(Sampling(temperature=0), 0, (), ())
 SEQUENCES = 16

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ekiden.options import DEFAULT_MODEL
+from ekiden.config.options import DEFAULT_MODEL
 from tests.support.servers import Server
 
 # Workers of one run trust each other, and the user's own key file is left alone.
@@ -18,7 +18,7 @@ SMALL_CACHE = ("--kv-cache-memory-bytes", "256M")
 
 @pytest.fixture(scope="session")
 def default_folder():
-    from ekiden.models.hub import fetch
+    from ekiden.models.loader.hub import fetch
 
     return fetch(DEFAULT_MODEL)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ekiden.errors import EkidenError
+    from ekiden.frontend.fields.structured import StructuredOutputsParams
     from ekiden.llm import LLM
     from ekiden.results import CompletionOutput, Logprob, RequestOutput
-    from ekiden.server.fields.params import SamplingParams
-    from ekiden.server.fields.structured import StructuredOutputsParams
+    from ekiden.sampling_params import SamplingParams
 
     __version__: str
 
@@ -30,8 +30,8 @@ _HOMES = {
     "EkidenError": "ekiden.errors",
     "Logprob": "ekiden.results",
     "RequestOutput": "ekiden.results",
-    "SamplingParams": "ekiden.server.fields.params",
-    "StructuredOutputsParams": "ekiden.server.fields.structured",
+    "SamplingParams": "ekiden.sampling_params",
+    "StructuredOutputsParams": "ekiden.frontend.fields.structured",
 }
 
 

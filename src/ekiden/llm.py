@@ -14,17 +14,17 @@ from typing import Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from ekiden.cluster.deployment import prepare
+from ekiden.config.options import DEFAULT_MODEL, Options, make_options
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
-from ekiden.options import DEFAULT_MODEL, Options, make_options
+from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.chat_template import Conversation
+from ekiden.frontend.fields import checks, structured
+from ekiden.frontend.input_processor import Intake, Job
+from ekiden.frontend.output_processor import Delta
+from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.protocol import requests
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
-from ekiden.server.fields import checks, structured
-from ekiden.server.fields.params import SamplingParams
-from ekiden.server.frontend import Frontend
-from ekiden.server.generation import Delta
-from ekiden.server.intake import Intake, Job
-from ekiden.server.text.template import Conversation
-from ekiden.server.text.tokenizer import Tokenizer
+from ekiden.sampling_params import SamplingParams
 
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import ekiden
-from ekiden.backends.cpu.disk import Shelf
+from ekiden.backends.cpu.disk_cache import Shelf
 from tests.support import tiny_models
-from tests.support.passes import Rig, random_tokens
+from tests.support.runner_harness import Rig, random_tokens
 
 TOKENS = random_tokens(5)
 
@@ -70,7 +70,7 @@ def test_kernels_are_compiled_again_only_after_damage_or_an_edit(tmp_path):
 
     def start_compiles():
         program = (
-            "import sys; from ekiden.backends.cpu.native import kernel_address;"
+            "import sys; from ekiden.backends.cpu.jit import kernel_address;"
             "kernel_address('rowwise.gather'); print('numba' in sys.modules)"
         )
         environment = os.environ | {"EKIDEN_CACHE_DIR": str(tmp_path / "cache")}
@@ -84,6 +84,6 @@ def test_kernels_are_compiled_again_only_after_damage_or_an_edit(tmp_path):
     (code,) = entries(tmp_path / "cache" / "kernels-v1")
     code.write_bytes(code.read_bytes()[:-1])
     assert start_compiles()
-    with (tmp_path / "ekiden/backends/cpu/kernels/vectors.py").open("a") as callee:
+    with (tmp_path / "ekiden/backends/cpu/kernels/simd.py").open("a") as callee:
         callee.write("# edited\n")
     assert start_compiles()

@@ -5,10 +5,10 @@ import pytest
 
 from ekiden.backends.cpu.device import Cpu
 from ekiden.backends.interface import Weight
-from ekiden.protocol.steps import Slice
+from ekiden.protocol.step import Slice
 from ekiden.protocol.tickets import difference
 from tests.support import tiny_models
-from tests.support.passes import Rig, random_tokens
+from tests.support.runner_harness import Rig, random_tokens
 
 
 def save(path, values):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ekiden.backends.interface import Weight
-from ekiden.protocol.steps import Slice, Table
-from tests.support.passes import spoil
+from ekiden.protocol.step import Slice, Table
+from tests.support.runner_harness import spoil
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
 

@@ -20,7 +20,7 @@ KERNELS = [
     ("attention.write", "float16"),
     ("recurrent.convolve", "float32"),
     ("rowwise.rms_norm", "float32"),
-    ("crew.lead", "float32"),
+    ("thread_pool.lead", "float32"),
 ]
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ekiden.backends.cpu import sampling as on_cpu
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Draw
+from ekiden.protocol.step import Draw
 
 # Likely tokens far apart, in a vocabulary of negligible ones.
 LIKELY = {700: 0.4, 3: 0.3, 999: 0.15, 256: 0.1, 255: 0.05}
@@ -25,9 +25,9 @@ def draw(request):
         return lambda scores, *draws: [on_cpu.draw(np.float32(scores), d) for d in draws]
     import torch
 
-    from ekiden.backends.cuda import sampling
+    from ekiden.backends.cuda import sampler
 
-    return lambda scores, *draws: sampling.draw(
+    return lambda scores, *draws: sampler.draw(
         torch.tensor(np.float32(scores))[None], [(0, d) for d in draws]
     )
 

@@ -6,7 +6,7 @@ import pytest
 
 from ekiden.backends.cpu import batch
 from tests.support import tiny_models
-from tests.support.passes import Rig, random_tokens
+from tests.support.runner_harness import Rig, random_tokens
 
 
 @pytest.mark.parametrize("max_parts", [batch.MAX_PARTS, 9])

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import ekiden
-from ekiden.options import Options, flag
+from ekiden.config.options import Options, flag
 from tests.support.servers import EKIDEN, Server, wait_for
 
 SMALL_CACHE = ("--kv-cache-memory-bytes", "128M")
@@ -57,7 +57,7 @@ def test_every_option_is_a_flag_and_is_documented(pytestconfig):
 
 
 def test_the_front_end_imports_no_compute_library():
-    modules = "ekiden.llm, ekiden.server.http.service, ekiden.cli.serve"
+    modules = "ekiden.llm, ekiden.api.server, ekiden.cli.serve"
     code = f"import sys, {modules}; print({{'numba', 'torch', 'transformers'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

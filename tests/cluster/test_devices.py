@@ -9,8 +9,8 @@ import pytest
 
 from ekiden.backends.cuda import gpus
 from ekiden.cluster.resources import choose_device, resolve, spread
+from ekiden.config.options import Options, make_options
 from ekiden.errors import EkidenError
-from ekiden.options import Options, make_options
 from tests.support.servers import EKIDEN
 
 GIB = 2**30
@@ -90,7 +90,7 @@ def test_auto_with_no_gpu_is_the_cpu_and_imports_no_pytorch(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = (
-        "import sys, ekiden.engine.process, ekiden.cluster.resources as r;"
+        "import sys, ekiden.engine.startup, ekiden.cluster.resources as r;"
         "print(r.choose_device(r.Options()).device, {'torch', 'triton'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

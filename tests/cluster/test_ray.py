@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ekiden.pipeline.config import Pipeline, Piper
-from ekiden.pipeline.weights import find_weights
+from ekiden.speech.config import Pipeline, Piper
+from ekiden.speech.weights import find_weights
 from tests.support import tiny_models
 from tests.support.ray_cluster import ray_cluster, unavailable
 from tests.support.servers import Server, is_alive, wait_for

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden import LLM, EkidenError
-from ekiden.cluster.on_ray.needs import choose
-from ekiden.options import Options
+from ekiden.cluster.ray.resources import choose
+from ekiden.config.options import Options
 
 
 def needs(workers, nodes, taken=None, **flags):

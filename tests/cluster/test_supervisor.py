@@ -21,7 +21,7 @@ if "ekiden.engine" in sys.orig_argv:
     if asked("hang"):
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    from ekiden.engine.runner import Runner
+    from ekiden.engine.model_runner import Runner
     from ekiden.errors import EkidenError
 
     def run(self, step, real=Runner.run):

@@ -17,11 +17,11 @@ import openai
 import psutil
 import pytest
 
+from ekiden.ipc import framing, handshake
+from ekiden.ipc.link import Link
 from ekiden.protocol.messages import Ping, Reserved, Submit
-from ekiden.wire import framing, handshake
-from ekiden.wire.link import Link
 from tests.support import tiny_models
-from tests.support.rig import generate
+from tests.support.core_harness import generate
 from tests.support.servers import EKIDEN, Server, free_port, wait_for
 
 PROMPT = list(range(100, 160))

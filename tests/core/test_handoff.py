@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from ekiden.protocol.events import Transfer, Warn
 from ekiden.protocol.messages import Claim, Confirmed, Offer, Release, Renew, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Output, Request
-from ekiden.protocol.steps import Step
+from ekiden.protocol.step import Step
 from ekiden.protocol.tickets import UNREADABLE
-from tests.support.rig import BLOCK, HYBRID, LAYOUTS, generate, pair, prompt
+from tests.support.core_harness import BLOCK, HYBRID, LAYOUTS, generate, pair, prompt
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 

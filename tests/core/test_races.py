@@ -2,7 +2,7 @@
 
 import pytest
 
-from ekiden.core.leases import MAX_AGE_TERMS
+from ekiden.core.handoff.granted_leases import MAX_AGE_TERMS
 from ekiden.protocol.events import (
     Cancel,
     Disconnected,
@@ -16,8 +16,8 @@ from ekiden.protocol.events import (
 )
 from ekiden.protocol.messages import Abort, Claim, Confirmed, Offer, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Failed, Output, Request
-from ekiden.protocol.steps import Step
-from tests.support.rig import CLIENT, HYBRID, Rig, generate, pair, prompt
+from ekiden.protocol.step import Step
+from tests.support.core_harness import CLIENT, HYBRID, Rig, generate, pair, prompt
 
 
 def hang_up(rig, name, how):

@@ -7,9 +7,9 @@ import pytest
 from ekiden.protocol.events import Settled, Transfer
 from ekiden.protocol.messages import Abort, Submit
 from ekiden.protocol.requests import Failed, Output, Sampling
-from ekiden.protocol.steps import Step
+from ekiden.protocol.step import Step
 from ekiden.sim.model import VOCAB_SIZE, answer
-from tests.support.rig import (
+from tests.support.core_harness import (
     BLOCK,
     HYBRID,
     LAYOUTS,

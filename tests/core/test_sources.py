@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from ekiden.cache.layout import Kind
-from ekiden.cache.prefix import tail
-from ekiden.core.planner import Leg, Plan, make_plan
-from ekiden.core.stores import REFRESH_SECONDS
+from ekiden.core.handoff.load_plan import Leg, Plan, make_plan
+from ekiden.core.handoff.stores import REFRESH_SECONDS
+from ekiden.kv_cache.layout import Kind
+from ekiden.kv_cache.prefix_cache import tail
 from ekiden.protocol.events import Cancel, Fetch, Found, Lookup, Save, Settled, Transfer
 from ekiden.protocol.messages import Abort, Claim, Submit
-from tests.support.rig import BLOCK, DENSE, HYBRID, LAYOUTS, Rig, generate, prompt
+from tests.support.core_harness import BLOCK, DENSE, HYBRID, LAYOUTS, Rig, generate, prompt
 
 STORES = ("memory", "file")
 

@@ -1,10 +1,10 @@
 import pytest
 
-from ekiden.core.drafts import Drafter
+from ekiden.core.ngram_proposer import Drafter
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Step
-from tests.support.rig import LAYOUTS, Rig, generate, prompt
+from ekiden.protocol.step import Step
+from tests.support.core_harness import LAYOUTS, Rig, generate, prompt
 
 REPETITIVE = Sampling(seed=4, logprobs=0)  # the digest model mostly repeats itself on even seeds
 

@@ -5,13 +5,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ekiden.engine.runner import Runner
-from ekiden.options import Options
+from ekiden.config.options import Options
+from ekiden.engine.model_runner import Runner
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Output, Sampling
-from ekiden.protocol.steps import Step
+from ekiden.protocol.step import Step
 from tests.support import tiny_models
-from tests.support.rig import Rig, generate
+from tests.support.core_harness import Rig, generate
 
 LENGTHS = (1, 2, 15, 16, 17, 33, 300)
 ANSWER_TOKENS = 18  # enough to cross a block boundary from anywhere

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ekiden.engine.runner import Runner
+from ekiden.config.options import Options
+from ekiden.engine.model_runner import Runner
 from ekiden.errors import EkidenError
-from ekiden.options import Options
 from tests.support import tiny_models
-from tests.support.passes import Rig, error, random_tokens
+from tests.support.runner_harness import Rig, error, random_tokens
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
 

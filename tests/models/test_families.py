@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from ekiden.cache.layout import Kind
-from ekiden.models.hub import fetch
-from ekiden.options import DEFAULT_MODEL
-from ekiden.protocol.steps import Slice, Step
+from ekiden.config.options import DEFAULT_MODEL
+from ekiden.kv_cache.layout import Kind
+from ekiden.models.loader.hub import fetch
+from ekiden.protocol.step import Slice, Step
 from tests.support import tiny_models
-from tests.support.passes import Rig, error, random_tokens
+from tests.support.runner_harness import Rig, error, random_tokens
 from tests.support.servers import Server
 
 TOKENS = random_tokens(300)  # more than one span of attention

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ekiden.errors import EkidenError
-from ekiden.models.hub import fetch
+from ekiden.models.loader.hub import fetch
 
 COMMIT = "a" * 40
 NEEDED = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
@@ -20,7 +20,7 @@ FILES = sorted(NEEDED | {"pytorch_model.bin", "onnx/model.onnx", "consolidated.s
 PROGRAM = """
 import sys
 from ekiden.errors import EkidenError
-from ekiden.models.hub import fetch
+from ekiden.models.loader.hub import fetch
 assert not {"numpy", "numba"} & sys.modules.keys()
 try:
     print(fetch(sys.argv[1]))

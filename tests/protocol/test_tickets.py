@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden.protocol.tickets import is_authentic, ticket_from_json, ticket_to_json
-from tests.support.rig import KEY, pair, prompt
+from tests.support.core_harness import KEY, pair, prompt
 
 TICKET = pair()[0].export("P", prompt(10))
 

@@ -5,15 +5,15 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ekiden.cache.ledger import Ledger
 from ekiden.cli.main import main
-from ekiden.core import stores
-from ekiden.core.constraints import Constraints
-from ekiden.core.debts import Debts
-from ekiden.core.leases import Leases
-from ekiden.core.loads import Loads
-from ekiden.core.transfers import Transfers
-from ekiden.routing.jobs import Job
+from ekiden.core.grammar_masks import Constraints
+from ekiden.core.handoff import stores
+from ekiden.core.handoff.granted_leases import Leases
+from ekiden.core.handoff.held_leases import Debts
+from ekiden.core.handoff.kv_loader import Loads
+from ekiden.core.handoff.transfers import Transfers
+from ekiden.kv_cache.block_pool import Ledger
+from ekiden.router.request_state import Job
 from ekiden.sim.run import simulate
 from tests.support.servers import EKIDEN
 

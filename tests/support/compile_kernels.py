@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 from ekiden.backends.cuda.batch import Batch, Shape
 from ekiden.backends.cuda.operations import Matrix, Operations
-from ekiden.models.checkpoint import Checkpoint
-from ekiden.models.families import build_model
+from ekiden.models.loader.checkpoint import Checkpoint
+from ekiden.models.registry import build_model
 
 META = torch.device("meta")
 # Each pass is (rows, whether it is decoding).

@@ -5,9 +5,9 @@ from unittest import mock
 
 from llvmlite import binding
 
-from ekiden.backends.cpu import native
+from ekiden.backends.cpu import jit
 from tests.support import tiny_models
-from tests.support.passes import Rig, random_tokens
+from tests.support.runner_harness import Rig, random_tokens
 
 
 def digests():
@@ -23,7 +23,7 @@ def digests():
 
 
 if __name__ == "__main__":
-    from ekiden.backends.cpu.kernels import vectors  # noqa: F401  (Numba must see the real host)
+    from ekiden.backends.cpu.kernels import simd  # noqa: F401  (Numba must see the real host)
 
     opposite = {"avx512f": not binding.get_host_cpu_features().get("avx512f")}
     with mock.patch.object(binding, "get_host_cpu_features", return_value=opposite):
@@ -31,5 +31,5 @@ if __name__ == "__main__":
 
     # The host is part of a compiled kernel's name in the cache, so no engine will find these.
     host = (binding.get_process_triple(), "nehalem", "")
-    with mock.patch.object(native, "_host", return_value=host):
+    with mock.patch.object(jit, "_host", return_value=host):
         print(*digests())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from ekiden.connectors import catalog
+from ekiden.kv_transfer import registry
 from ekiden.plugins import Settled
 
 
@@ -20,7 +20,7 @@ class Tripwire:
     """
 
     def __init__(self, setup):
-        self._real = {n: catalog.open_connector(n, setup) for n in ("tcp", "nixl", "mooncake")}
+        self._real = {n: registry.open_connector(n, setup) for n in ("tcp", "nixl", "mooncake")}
         endpoints = {name: connector.endpoint for name, connector in self._real.items()}
         self.endpoint = msgspec.msgpack.encode((os.getpid(), endpoints))
 
@@ -48,7 +48,7 @@ class Relay:
     def __init__(self, setup):
         assert setup.pools
         assert all(pool.flags.c_contiguous and pool.dtype == "uint8" for pool in setup.pools)
-        real = catalog.open_connector("tcp", setup)
+        real = registry.open_connector("tcp", setup)
         self.endpoint, self.close = real.endpoint, real.close
         self.start, self.cancel = real.start, real.cancel
 
@@ -58,7 +58,7 @@ class Hasty:
 
     def __init__(self, setup):
         self._report, self._open = setup.report, set()
-        self._real = catalog.open_connector("tcp", replace(setup, report=self._settle))
+        self._real = registry.open_connector("tcp", replace(setup, report=self._settle))
         self.endpoint, self.close = self._real.endpoint, self._real.close
 
     def start(self, transfer):

@@ -18,7 +18,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from ekiden.options import DEFAULT_MODEL
+from ekiden.config.options import DEFAULT_MODEL
 from tests.support.namespaces import INNER_PORT
 
 EKIDEN = [sys.executable, "-m", "ekiden"]

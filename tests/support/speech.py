@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from ekiden.pipeline.events import Append, Closed, Lost, Open, Play, Read
-from ekiden.pipeline.messages import Ready, Step
-from ekiden.pipeline.runner import Runner
-from ekiden.pipeline.scheduler import Scheduler
+from ekiden.speech.events import Append, Closed, Lost, Open, Play, Read
+from ekiden.speech.messages import Ready, Step
+from ekiden.speech.runner import Runner
+from ekiden.speech.scheduler import Scheduler
 from tests.support.servers import wait_for
 
 VOICE = "en_US-ljspeech-medium"

@@ -9,10 +9,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ekiden.cache.layout import Layout
 from ekiden.errors import EkidenError
+from ekiden.kv_cache.layout import Layout
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.steps import Copy, Draw, Slice
+from ekiden.protocol.step import Copy, Draw, Slice
 
 # Handles, which only the back end that made them looks inside.
 Tensor: TypeAlias = Any  # float32 activations: one row for each token

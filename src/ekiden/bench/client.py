@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from ekiden.endpoint import Endpoint
 from ekiden.errors import EkidenError
+from ekiden.http_client import Endpoint
 
 
 class _Usage(Struct):

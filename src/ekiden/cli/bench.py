@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from ekiden.bench.workloads import WORKLOADS, Workload
+from ekiden.config.options import flag
 from ekiden.errors import EkidenError
-from ekiden.options import flag
 
 DEFAULT_PROMPTS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 50, 256, 64
 LEAST_RATE = 0.001

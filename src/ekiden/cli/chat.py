@@ -9,8 +9,8 @@ from typing import TextIO
 
 from msgspec import Struct
 
-from ekiden.endpoint import Endpoint, printable
 from ekiden.errors import EkidenError
+from ekiden.http_client import Endpoint, printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_INPUT_BYTES = 4 * 2**20

@@ -5,7 +5,7 @@ import os
 from collections.abc import Container
 from typing import Any
 
-from ekiden.options import Options, flag, make_options
+from ekiden.config.options import Options, flag, make_options
 
 # Heading: {field of Options: (type or choices, placeholder, help)}.
 _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {

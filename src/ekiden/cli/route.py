@@ -3,7 +3,7 @@
 import argparse
 
 from ekiden.cli.flags import add_flags, read_options
-from ekiden.cli.hosting import Host, say
+from ekiden.cli.startup import Host, say
 
 EXAMPLES = """examples:
   ekiden serve --role prefill --port 8100

@@ -6,11 +6,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from ekiden.cli.flags import FIELDS, add_flags, read_options
-from ekiden.cli.hosting import Host, say
-from ekiden.options import DEFAULT_MODEL, Options
+from ekiden.cli.startup import Host, say
+from ekiden.config.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
-    from ekiden.server.frontend import Frontend
+    from ekiden.frontend.async_llm import Frontend
 
 EXAMPLES = """examples:
   ekiden serve                               the default model, on one engine

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _replay(seed: int) -> int:
-    from ekiden.cli.hosting import say
+    from ekiden.cli.startup import say
     from ekiden.sim.run import simulate
 
     trace: list[str] = []

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ekiden.endpoint import Endpoint, printable
+from ekiden.config.options import flag
 from ekiden.errors import EkidenError
-from ekiden.options import flag
+from ekiden.http_client import Endpoint, printable
 
 if TYPE_CHECKING:
     from ekiden.verify.findings import Finding

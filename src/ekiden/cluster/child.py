@@ -9,8 +9,8 @@ import msgspec
 
 from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
-from ekiden.processes import describe_exit, spawn
-from ekiden.wire import addresses
+from ekiden.ipc import addresses
+from ekiden.ipc.child_process import describe_exit, spawn
 
 T = TypeVar("T")
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from ekiden import extras
 from ekiden.cluster import local
-from ekiden.cluster.on_ray import engines
-from ekiden.cluster.resources import choose_device
-from ekiden.cluster.speech import leave_cores, plan_stage, run_speech
-from ekiden.connectors import catalog
-from ekiden.connectors.stores import urls
-from ekiden.models.hub import fetch
-from ekiden.options import Options
-from ekiden.pipeline.messages import Setup
-from ekiden.server.frontend import Frontend
-from ekiden.server.text.tokenizer import Tokenizer
+from ekiden.cluster.ray import launcher
+from ekiden.cluster.resources import choose_device, usable_cores
+from ekiden.config.options import Options
+from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.kv_transfer import registry
+from ekiden.kv_transfer.stores import urls
+from ekiden.models.loader.hub import fetch
+from ekiden.speech.deployment import leave_cores, plan_stage, run_speech
+from ekiden.speech.messages import Setup
 
 
 def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
@@ -24,12 +24,12 @@ def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
         extras.require("ray", "ray")
         for url in options.kv_store:  # the nodes check the rest, as this host may run no engine
             urls.check(url)
-        return _with_speech(engines.deploy(options), plan_stage(options), options)
-    catalog.check(options.connector, options.kv_store)
+        return _with_speech(launcher.deploy(options), plan_stage(options, usable_cores()), options)
+    registry.check(options.connector, options.kv_store)
     options = choose_device(options)  # before a download that could be for nothing
-    stage = plan_stage(options)
+    stage = plan_stage(options, usable_cores())
     folder = fetch(options.model)
-    workers = local.deploy(leave_cores(options, stage), folder, Tokenizer(folder))
+    workers = local.deploy(leave_cores(options, stage, usable_cores()), folder, Tokenizer(folder))
     return _with_speech(workers, stage, options)
 
 

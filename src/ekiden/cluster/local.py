@@ -8,11 +8,11 @@ from pathlib import Path
 from ekiden.cluster.child import Child
 from ekiden.cluster.resources import resolve, spread
 from ekiden.cluster.supervisor import roster, supervise
+from ekiden.config.options import Options
 from ekiden.engine.launch import Launch
-from ekiden.options import Options
-from ekiden.server.frontend import Frontend
-from ekiden.server.text.tokenizer import Tokenizer
-from ekiden.wire.keys import cluster_key
+from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.ipc.keys import cluster_key
 
 
 @asynccontextmanager

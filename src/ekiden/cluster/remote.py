@@ -9,16 +9,16 @@ from pathlib import Path
 
 import httpx
 
+from ekiden.config.options import Options
 from ekiden.errors import EkidenError
-from ekiden.options import Options
+from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.engine_client import Fleet
+from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.frontend.worker_link import ENGINE_PORT_HEADER, WorkerLink
+from ekiden.ipc import addresses
+from ekiden.ipc.handshake import TIMEOUT_SECONDS
+from ekiden.ipc.keys import cluster_key
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
-from ekiden.server.frontend import Frontend
-from ekiden.server.text.tokenizer import Tokenizer
-from ekiden.server.workers.fleet import Fleet
-from ekiden.server.workers.links import ENGINE_PORT_HEADER, WorkerLink
-from ekiden.wire import addresses
-from ekiden.wire.handshake import TIMEOUT_SECONDS
-from ekiden.wire.keys import cluster_key
 
 
 @asynccontextmanager

@@ -10,8 +10,8 @@ import psutil
 from msgspec.structs import replace
 
 from ekiden.backends.cuda import gpus
+from ekiden.config.options import Options
 from ekiden.errors import EkidenError
-from ekiden.options import Options
 
 CACHE_SHARE = 0.25  # of the memory that the weights leave free, for all engines together
 MIN_CACHE_BYTES = 64 * 2**20

@@ -10,11 +10,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from ekiden.config.options import PORTS_PER_ENGINE, Options
 from ekiden.errors import EkidenError
-from ekiden.options import PORTS_PER_ENGINE, Options
-from ekiden.processes import FROZEN_TIMEOUTS, BackOff
-from ekiden.server.workers.fleet import Fleet
-from ekiden.server.workers.links import WorkerLink
+from ekiden.frontend.engine_client import Fleet
+from ekiden.frontend.worker_link import WorkerLink
+from ekiden.ipc.child_process import FROZEN_TIMEOUTS, BackOff
 
 # A restart may take this many times as long as the first start, and this many worker timeouts more.
 RESTART_ALLOWANCE = (3, 12)

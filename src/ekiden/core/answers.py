@@ -2,7 +2,7 @@
 
 from ekiden.core.sequence import Sequence
 from ekiden.protocol.requests import Finish, Generate, Output
-from ekiden.protocol.steps import SliceResult
+from ekiden.protocol.step import SliceResult
 
 
 def write(sequence: Sequence, goal: Generate, result: SliceResult) -> Output:

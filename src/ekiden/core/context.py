@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ekiden.cache.layout import Layout
-from ekiden.cache.ledger import Ledger
+from ekiden.kv_cache.block_pool import Ledger
+from ekiden.kv_cache.layout import Layout
 from ekiden.protocol.events import Command, Send
 from ekiden.protocol.messages import Message
 from ekiden.protocol.tickets import Fingerprint

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ekiden.cache.layout import Kind
-from ekiden.cache.ledger import Holder
-from ekiden.cache.prefix import in_ledger, resume_position
-from ekiden.core.constraints import Constraints
 from ekiden.core.context import Context
+from ekiden.core.grammar_masks import Constraints
+from ekiden.core.handoff.kv_loader import Loads
 from ekiden.core.lifecycle import Cause, Phase
-from ekiden.core.loads import Loads
 from ekiden.core.sequence import Lines, Sequence
 from ekiden.core.snapshots import Snapshots
-from ekiden.protocol.steps import Copy, Draw, Score, Slice, Step
+from ekiden.kv_cache.block_pool import Holder
+from ekiden.kv_cache.layout import Kind
+from ekiden.kv_cache.prefix_cache import in_ledger, resume_position
+from ekiden.protocol.step import Copy, Draw, Score, Slice, Step
 
 
 @dataclass

@@ -3,12 +3,12 @@
 from collections import OrderedDict
 from functools import cached_property
 
-from ekiden.cache.ledger import Key
-from ekiden.cache.prefix import KeyChain
-from ekiden.cache.tables import Tables
 from ekiden.core.context import Context
-from ekiden.core.drafts import Drafter
 from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
+from ekiden.core.ngram_proposer import Drafter
+from ekiden.kv_cache.block_pool import Key
+from ekiden.kv_cache.block_table import Tables
+from ekiden.kv_cache.prefix_cache import KeyChain
 from ekiden.protocol.messages import Origin, Progress, Stage
 from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
 

@@ -6,13 +6,13 @@ block boundary of a prompt, at the last one of an answer, and where a prompt lea
 
 from collections import OrderedDict
 
-from ekiden.cache.layout import Kind
-from ekiden.cache.ledger import Holder, Key
 from ekiden.core.context import Context
+from ekiden.core.handoff.stores import Stores
 from ekiden.core.sequence import Sequence
-from ekiden.core.stores import Stores
+from ekiden.kv_cache.block_pool import Holder, Key
+from ekiden.kv_cache.layout import Kind
 from ekiden.protocol.events import Entry
-from ekiden.protocol.steps import Copy
+from ekiden.protocol.step import Copy
 
 MAX_REMEMBERED_BLOCKS = 2**16
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ekiden.engine.launch import Launch, Launched
 from ekiden.errors import EkidenError
-from ekiden.processes import die_with_parent, take_output
+from ekiden.ipc.child_process import die_with_parent, take_output
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
         answered = True
         os.write(to_parent, b"\n" + msgspec.json.encode(launched) + b"\n")
 
-    from ekiden.engine.process import run  # slow, so only once the parent is being watched
+    from ekiden.engine.startup import run  # slow, so only once the parent is being watched
 
     try:
         run(launch, answer)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ekiden.options import Options
+from ekiden.config.options import Options
 
 
 class Launch(Struct, frozen=True):

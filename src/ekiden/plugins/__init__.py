@@ -3,7 +3,7 @@
 `python -m ekiden.plugins NAME_OR_URL` checks one against the contract that ours keep.
 """
 
-from ekiden.connectors.base import Connector, Setup, Store
+from ekiden.kv_transfer.base import Connector, Setup, Store
 from ekiden.protocol.events import Settled, Span, Stuck, Transfer
 
 __all__ = ["Connector", "Settled", "Setup", "Span", "Store", "Stuck", "Transfer"]

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
-from ekiden.connectors import catalog
 from ekiden.errors import EkidenError
+from ekiden.kv_transfer import registry
 from ekiden.plugins import _connector_contract, _store_contract
-from ekiden.plugins._bench import Bench, BreachError
+from ekiden.plugins._harness import Bench, BreachError
 
 
 def main() -> int:
@@ -21,9 +21,9 @@ def main() -> int:
     subject: str = parser.parse_args().subject
     try:
         if "://" in subject:
-            catalog.check([], [subject])
-            return _run(_store_contract.CHECKS, lambda: closing(catalog.open_store(subject)))
-        catalog.check([subject], [])
+            registry.check([], [subject])
+            return _run(_store_contract.CHECKS, lambda: closing(registry.open_store(subject)))
+        registry.check([subject], [])
         return _run(_connector_contract.CHECKS, partial(Bench, subject))
     except EkidenError as error:
         print("error:", error, file=sys.stderr)

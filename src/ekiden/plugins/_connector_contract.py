@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import psutil
 
-from ekiden.plugins._bench import (
+from ekiden.plugins._harness import (
     BLOCKING_SECONDS,
     PATIENCE_SECONDS,
     SHAPES,

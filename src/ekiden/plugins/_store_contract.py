@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from ekiden.connectors.base import Store
-from ekiden.plugins._bench import expect
+from ekiden.kv_transfer.base import Store
+from ekiden.plugins._harness import expect
 
 
 def lacks_what_it_was_never_given(store: Store) -> None:

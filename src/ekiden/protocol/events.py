@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ekiden.protocol.messages import Message
 from ekiden.protocol.requests import Grammar, Tokens
-from ekiden.protocol.steps import SliceResult, Step
+from ekiden.protocol.step import SliceResult, Step
 
 
 class Received(Struct, frozen=True):

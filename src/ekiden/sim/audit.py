@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ekiden.core.context import Config
-from ekiden.core.core import Core
+from ekiden.core.engine_core import Core
 from ekiden.protocol.events import Constrain, Unconstrain
 from ekiden.protocol.messages import (
     Claim,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ekiden.core.transfers import destinations
+from ekiden.core.handoff.transfers import destinations
 from ekiden.protocol.events import (
     Cancel,
     Command,

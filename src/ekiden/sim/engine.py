@@ -3,7 +3,7 @@
 from functools import partial
 
 from ekiden.core.context import Config
-from ekiden.core.core import Core
+from ekiden.core.engine_core import Core
 from ekiden.protocol.events import (
     Command,
     Constrain,
@@ -17,7 +17,7 @@ from ekiden.protocol.events import (
 )
 from ekiden.protocol.requests import Exported
 from ekiden.protocol.status import EngineInfo
-from ekiden.protocol.steps import Step
+from ekiden.protocol.step import Step
 from ekiden.sim.audit import Audit
 from ekiden.sim.connectors import Connectors, Shelves
 from ekiden.sim.model import DigestModel, mask

@@ -6,8 +6,8 @@ from functools import partial
 from ekiden.protocol.events import Disconnected, Send
 from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output, Request
 from ekiden.protocol.tickets import Ticket
-from ekiden.routing.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
-from ekiden.routing.router import FATAL_STRIKES, Router, RouterConfig
+from ekiden.router.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
+from ekiden.router.router import FATAL_STRIKES, Router, RouterConfig
 from ekiden.sim.engine import Engine
 from ekiden.sim.model import answer
 from ekiden.sim.network import End, Network, connect

@@ -6,9 +6,9 @@ Only tuples of integers are hashed, whose hashes are the same in every process.
 
 from collections.abc import Iterator, Sequence
 
-from ekiden.cache.layout import Group, Kind, Layout
+from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
-from ekiden.protocol.steps import Copy, Slice, SliceResult, Step, Table
+from ekiden.protocol.step import Copy, Slice, SliceResult, Step, Table
 
 VOCAB_SIZE = 32
 UNWRITTEN = -7

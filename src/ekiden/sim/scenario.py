@@ -3,9 +3,9 @@
 import random
 from dataclasses import dataclass
 
-from ekiden.cache.layout import Group, Kind, Layout
-from ekiden.cache.pools import blocks_to_run
 from ekiden.core.context import Config
+from ekiden.kv_cache.layout import Group, Kind, Layout
+from ekiden.kv_cache.sizing import blocks_to_run
 from ekiden.protocol.tickets import Fingerprint
 from ekiden.sim.model import VOCAB_SIZE
 

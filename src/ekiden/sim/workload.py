@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ekiden.protocol.requests import Export, Generate, Grammar, Request, Sampling
 from ekiden.protocol.tickets import Ticket
-from ekiden.routing.events import Discard, Pause
+from ekiden.router.events import Discard, Pause
 from ekiden.sim.front import Front
 from ekiden.sim.model import VOCAB_SIZE
 from ekiden.sim.scenario import MAX_TOKENS, STORM_SECONDS

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from ekiden.endpoint import Endpoint, RefusedError
 from ekiden.errors import EkidenError
+from ekiden.http_client import Endpoint, RefusedError
 from ekiden.protocol.status import BlockCounts, PoolStatus, RequestCounts
 from ekiden.verify.findings import BrokenError, Finding, LostError, check, twice_if_lost
 

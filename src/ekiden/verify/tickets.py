@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ekiden.endpoint import RefusedError
 from ekiden.errors import EkidenError
+from ekiden.http_client import RefusedError
 from ekiden.verify.findings import BrokenError, Finding, check
 from ekiden.verify.probe import Answer, Probe, new_salt
 

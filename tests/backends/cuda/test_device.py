@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ekiden.backends.interface import Weight
-from ekiden.engine.runner import Runner
+from ekiden.config.options import Options
+from ekiden.engine.model_runner import Runner
 from ekiden.errors import EkidenError
-from ekiden.options import Options
-from ekiden.protocol.steps import Slice, Table
+from ekiden.protocol.step import Slice, Table
 from tests.support import tiny_models
-from tests.support.passes import Rig, error, random_tokens, read_block
+from tests.support.runner_harness import Rig, error, random_tokens, read_block
 
 GIB = 2**30
 HYBRID = {

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Copy, Draw, Slice, Step, Table
+from ekiden.protocol.step import Copy, Draw, Slice, Step, Table
 from tests.support import namespaces, tiny_models
-from tests.support.passes import Rig, random_tokens
+from tests.support.runner_harness import Rig, random_tokens
 
 LENGTH = 23  # past a block, a window and the longest slice that a graph takes
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}

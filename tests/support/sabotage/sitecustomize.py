@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ekiden.cache.tables import Tables
+from ekiden.api.kv_transfer_params import Transfer
+from ekiden.api.streaming import Exchange
 from ekiden.core.context import Context
-from ekiden.core.debts import Debts
-from ekiden.core.loads import Loads
+from ekiden.core.handoff.held_leases import Debts
+from ekiden.core.handoff.kv_loader import Loads
+from ekiden.kv_cache.block_table import Tables
 from ekiden.protocol.requests import Output
-from ekiden.server.http.exchange import Exchange
-from ekiden.server.http.transfers import Transfer
 
 
 def plant(owner, method):

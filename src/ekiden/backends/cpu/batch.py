@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ekiden.backends import blocks
+from ekiden.backends import kv_layout
 from ekiden.backends.cpu import memory
-from ekiden.backends.cpu.shapes import SPAN, TASK_ROWS, WHOLE
-from ekiden.backends.cpu.tape import Rows
+from ekiden.backends.cpu.constants import SPAN, TASK_ROWS, WHOLE
+from ekiden.backends.cpu.graph import Rows
 from ekiden.backends.interface import ITEM_BYTES, Array
-from ekiden.protocol.steps import Slice
+from ekiden.protocol.step import Slice
 
 MAX_ROWS = 576  # six bands
 MAX_OUTPUTS = 64
@@ -18,7 +18,7 @@ MAX_PARTS = 1024  # rows times spans, over the slices whose attention is divided
 
 
 @dataclass(eq=False)
-class Pool(blocks.Pool):
+class Pool(kv_layout.Pool):
     blocks: Array = field(default_factory=lambda: np.zeros((0, 0), np.uint8))
     tables: Array = field(default_factory=lambda: memory.integers(MAX_ROWS))  # one for each slice
     _entries: Array | None = None  # what the tables point into
@@ -35,7 +35,7 @@ class Pool(blocks.Pool):
         self.tables[: len(slices)] = [address + 8 * origin for origin in origins]
 
 
-Share = blocks.Share[Pool]
+Share = kv_layout.Share[Pool]
 
 
 def locate(share: Share) -> tuple[Array, int, int]:

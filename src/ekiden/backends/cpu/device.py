@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from ekiden.backends.cpu import packing, sampling
+from ekiden.backends.cpu import packing, sampler
 from ekiden.backends.cpu.batch import MAX_OUTPUTS, MAX_ROWS
+from ekiden.backends.cpu.graph import Buffer, Player, Tape
 from ekiden.backends.cpu.operations import Operations
-from ekiden.backends.cpu.tape import Buffer, Player, Tape
 from ekiden.backends.interface import Array
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.steps import Copy, Draw, Slice
+from ekiden.protocol.step import Copy, Draw, Slice
 
 
 class Cpu(Operations):
@@ -46,12 +46,12 @@ class Cpu(Operations):
         return self._scores.values[: len(outputs)]
 
     def score(self, scores: Array, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
-        return [sampling.score(scores[row], target, top) for row, target, top in wanted]
+        return [sampler.score(scores[row], target, top) for row, target, top in wanted]
 
     def draw(
         self, scores: Array, wanted: Sequence[tuple[int, Draw]]
     ) -> list[tuple[int, Logprob | None]]:
-        return [sampling.draw(scores[row], draw) for row, draw in wanted]
+        return [sampler.draw(scores[row], draw) for row, draw in wanted]
 
     def finish(self) -> None:
         """Every call has already done so."""

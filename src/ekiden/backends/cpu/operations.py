@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from ekiden.backends.blocks import CONVOLUTION_CHANNELS, Caches
-from ekiden.backends.cpu import memory, shapes
+from ekiden.backends.cpu import constants, memory
 from ekiden.backends.cpu.batch import Batch, Pool, Share, locate
+from ekiden.backends.cpu.constants import LANES, TASK_ROWS
+from ekiden.backends.cpu.graph import Argument, Buffer, Rows, Tape
 from ekiden.backends.cpu.packing import Packed, interleave
-from ekiden.backends.cpu.shapes import LANES, TASK_ROWS
-from ekiden.backends.cpu.tape import Argument, Buffer, Rows, Tape
 from ekiden.backends.interface import Activation, Array, Weight
+from ekiden.backends.kv_layout import CONVOLUTION_CHANNELS, Caches
 
 
 class Operations(Caches[Pool]):
@@ -27,18 +27,18 @@ class Operations(Caches[Pool]):
     # While a model is built.
 
     def matrix(self, parts: Sequence[Weight], bias: Array | None = None) -> Packed:
-        return self._declare([parts], shapes.PLAIN, bias)
+        return self._declare([parts], constants.PLAIN, bias)
 
     def gated_matrix(
         self, gate: Weight, up: Weight, activation: Activation, bias: Array | None = None
     ) -> Packed:
-        ending = shapes.GATED_SILU if activation == "silu" else shapes.GATED_GELU
+        ending = constants.GATED_SILU if activation == "silu" else constants.GATED_GELU
         return self._declare([(gate, up)], ending, None if bias is None else interleave(*bias))
 
     def experts(self, weights: Sequence[tuple[Weight, Weight, Weight]]) -> tuple[Packed, Packed]:
         return (
-            self._declare([expert[:2] for expert in weights], shapes.GATED_SILU, None),
-            self._declare([expert[2:] for expert in weights], shapes.PLAIN, None),
+            self._declare([expert[:2] for expert in weights], constants.GATED_SILU, None),
+            self._declare([expert[2:] for expert in weights], constants.PLAIN, None),
         )
 
     def constant(self, values: Array) -> Array:
@@ -70,7 +70,7 @@ class Operations(Caches[Pool]):
         kernel, depth = "matmul.matmul", matrix.depth
         if matrix.quantized:
             kernel, depth = "int8.matmul", matrix.groups
-            x = self._map("int8.round_rows", x, depth * (shapes.GROUP // 2 + 1), x.width, depth)
+            x = self._map("int8.round_rows", x, depth * (constants.GROUP // 2 + 1), x.width, depth)
         out = self._tape.buffer(x.rows, matrix.width)
         weights = (matrix.address, matrix.bias, matrix.strips, depth, matrix.ending)
         self._tape.record(
@@ -88,9 +88,9 @@ class Operations(Caches[Pool]):
         tape, rows, count = self._tape, x.rows, scores.width
         routed = Rows(rows.capacity * top, count)
         chosen, sources, places = (memory.integers(routed.capacity) for _ in range(3))
-        weights = self._map("experts.choose", scores, top, chosen, count, top, int(renormalise))
+        weights = self._map("moe.choose", scores, top, chosen, count, top, int(renormalise))
         tape.record(
-            "experts.sort",
+            "moe.sort",
             rows.counts,
             *(rows.counts, chosen, routed.counts, routed.bands, sources, places, count, top),
             grain=rows.capacity,
@@ -98,28 +98,28 @@ class Operations(Caches[Pool]):
         )
         y = self.linear(self.linear(self._gather(x, routed, sources), experts[0]), experts[1])
         out = tape.buffer(rows, y.width)
-        tape.by_rows("experts.combine", rows, out, y, weights, places, y.width, top)
+        tape.by_rows("moe.combine", rows, out, y, weights, places, y.width, top)
         return out
 
     def rms_norm(self, x: Buffer, gain: Array, eps: float, group: int) -> Buffer:
         return self._map("rowwise.rms_norm", x, x.width, x.width, gain, group, float(eps))
 
     def add(self, x: Buffer, y: Buffer, scale: float = 1.0) -> Buffer:
-        return self._elementwise(shapes.ADD, x, y, scale)
+        return self._elementwise(constants.ADD, x, y, scale)
 
     def gate(self, x: Buffer, by: Buffer, function: Literal["silu", "sigmoid"]) -> Buffer:
-        operation = shapes.TIMES_SILU if function == "silu" else shapes.TIMES_SIGMOID
+        operation = constants.TIMES_SILU if function == "silu" else constants.TIMES_SIGMOID
         return self._elementwise(operation, x, by)
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
-        return self._elementwise(shapes.SCALE, x, x, factor)
+        return self._elementwise(constants.SCALE, x, x, factor)
 
     def soft_cap(self, x: Buffer, limit: float) -> Buffer:
-        return self._elementwise(shapes.SOFT_CAP, x, x, limit)
+        return self._elementwise(constants.SOFT_CAP, x, x, limit)
 
     def softplus(self, x: Buffer, bias: Array, least: float, greatest: float) -> Buffer:
         every_row = Buffer(x.rows, np.broadcast_to(bias, x.values.shape))
-        return self._elementwise(shapes.SOFTPLUS, x, every_row, least, greatest)
+        return self._elementwise(constants.SOFTPLUS, x, every_row, least, greatest)
 
     def rotate(self, x: Buffer, frequencies: Array, head_dim: int) -> Buffer:
         key, pairs = frequencies.tobytes(), len(frequencies)
@@ -138,9 +138,11 @@ class Operations(Caches[Pool]):
             "attention.write", counts, counts, k, v, *where, grain=TASK_ROWS, format=pool.format
         )
         out, group = tape.buffer(q.rows, q.width), q.width // k.width
-        summary = shapes.summary_floats(cache.dim)
+        summary = constants.summary_floats(cache.dim)
         parts = tape.buffer(batch.parts, cache.heads * group * summary)
-        vectors = TASK_ROWS * group + shapes.SPAN + shapes.TILE_ROWS  # queries, keys and scores
+        vectors = (
+            TASK_ROWS * group + constants.SPAN + constants.TILE_ROWS
+        )  # queries, keys and scores
         tape.record(
             "attention.attend",
             batch.run_count,

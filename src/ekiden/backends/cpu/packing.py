@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from ekiden.backends.cpu import memory
-from ekiden.backends.cpu.disk import Shelf
-from ekiden.backends.cpu.shapes import GROUP, GROUP_WORDS, LANES, PLAIN, STRIP, round_up
+from ekiden.backends.cpu.constants import GROUP, GROUP_WORDS, LANES, PLAIN, STRIP, round_up
+from ekiden.backends.cpu.disk_cache import Shelf
 from ekiden.backends.interface import ITEM_BYTES, Array, Weight
 
 _SHELF = Shelf("weights-v1", max_entries=64, max_bytes=32 * 2**30)

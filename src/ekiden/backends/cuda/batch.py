@@ -7,9 +7,9 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from ekiden.backends.blocks import Pool
 from ekiden.backends.interface import Array
-from ekiden.protocol.steps import Slice
+from ekiden.backends.kv_layout import Pool
+from ekiden.protocol.step import Slice
 
 RUN_ROWS = 64  # the most rows in a run of a pass that is not decoding
 _ALIGNMENT = 4  # integers. Triton compiles afresh for a pointer that is not on 16 bytes

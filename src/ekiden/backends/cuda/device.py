@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekiden.backends.cuda import gpus, sampling
+from ekiden.backends.cuda import gpus, sampler
 from ekiden.backends.cuda.batch import Batch, Shape, pack
 from ekiden.backends.cuda.operations import Operations
 from ekiden.backends.cuda.pools import StagedPool
 from ekiden.errors import EkidenError
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.steps import Copy, Draw, Slice, Table
+from ekiden.protocol.step import Copy, Draw, Slice, Table
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _GRAPH_SLICE_ROWS = 16  # a token and its drafts. Each row of a graph reads the cache for itself
@@ -26,8 +26,8 @@ _CONTEXT_BYTES = 768 * 2**20  # what the driver and libraries hold outside PyTor
 class Cuda(Operations):
     max_rows = step_rows = 2048
     max_outputs = _GRAPH_ROWS[-1]
-    score = staticmethod(sampling.score)
-    draw = staticmethod(sampling.draw)
+    score = staticmethod(sampler.score)
+    draw = staticmethod(sampler.draw)
 
     def __init__(self, block_size: int, dtype: str, threads: int) -> None:
         self._real = not gpus.interpreted()
@@ -77,7 +77,7 @@ class Cuda(Operations):
         tables = (Table(0, (0,) * rows),) * len(self._groups)
         scores = self._run_eagerly([Slice((0,) * rows, 0, tables)], outputs)
         draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        sampling.draw(scores, [(row, draw) for row in outputs])
+        sampler.draw(scores, [(row, draw) for row in outputs])
 
     def allocate(self, blocks: Sequence[int]) -> list[StagedPool]:
         self._graphs, self._groups = {}, self._ordered_pools()

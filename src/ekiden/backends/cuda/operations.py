@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden.backends.blocks import Caches
 from ekiden.backends.cuda.batch import Batch
-from ekiden.backends.cuda.kernels import attention, experts, recurrent, rowwise
+from ekiden.backends.cuda.kernels import attention, moe, recurrent, rowwise
 from ekiden.backends.cuda.pools import Pool, Share
 from ekiden.backends.interface import Activation, Array, Weight
+from ekiden.backends.kv_layout import Caches
 from ekiden.errors import EkidenError
 
 _PIECE_VALUES = 2**24  # of a matrix held in host memory at once
@@ -124,7 +124,7 @@ class Operations(Caches[Pool]):
 
         def multiply(x: Tensor, matrix: Matrix) -> Tensor:
             stacked = matrix.values.view(count, -1, x.shape[1])
-            return experts.multiply(x, stacked, order, bounds, few=self._batch.decoding)
+            return moe.multiply(x, stacked, order, bounds, few=self._batch.decoding)
 
         y = multiply(self._activate(multiply(x.to(self._dtype), matrices[0]), "silu"), matrices[1])
         return (y.view(rows, top, -1) * weights[:, :, None]).sum(1)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ekiden.backends import blocks
+from ekiden.backends import kv_layout
 from ekiden.backends.cuda.batch import Batch
 from ekiden.backends.interface import Array
 
 
 @dataclass(eq=False)
-class Pool(blocks.Pool):
+class Pool(kv_layout.Pool):
     index: int = 0  # of its group
     values: Tensor = field(default_factory=lambda: torch.empty(0))  # flat, in `format`
 
@@ -25,7 +25,7 @@ class Pool(blocks.Pool):
         return self.values.view(self.count, -1)[number]
 
 
-Share = blocks.Share[Pool]
+Share = kv_layout.Share[Pool]
 
 
 def locate(share: Share, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:

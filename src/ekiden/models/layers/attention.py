@@ -1,9 +1,9 @@
 """Grouped-query attention, with the options by which families differ."""
 
 from ekiden.backends.interface import Array, Matrix, Tensor
-from ekiden.models.config import Config
 from ekiden.models.layers.decoder import Norm
-from ekiden.models.scope import Scope
+from ekiden.models.loader.config import Config
+from ekiden.models.loader.scope import Scope
 
 _MAX_HEAD_DIM = 4096
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ekiden.backends.interface import Backend, Matrix, Tensor
-from ekiden.models.scope import Scope
+from ekiden.models.loader.scope import Scope
 
 Layer = Callable[[Tensor], Tensor]
 

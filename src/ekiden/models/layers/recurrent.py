@@ -7,8 +7,8 @@ import numpy as np
 from ekiden.backends.interface import Array, Tensor
 from ekiden.errors import EkidenError
 from ekiden.models.layers.decoder import Norm
-from ekiden.models.layers.feed_forward import require_silu
-from ekiden.models.scope import Scope
+from ekiden.models.layers.mlp import require_silu
+from ekiden.models.loader.scope import Scope
 
 
 def decay_rates(scope: Scope, *shape: int) -> Array:

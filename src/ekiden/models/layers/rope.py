@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ekiden.backends.interface import Array
-from ekiden.models.config import Config
+from ekiden.models.loader.config import Config
 
 
 def settings(config: Config) -> dict[str, Any]:

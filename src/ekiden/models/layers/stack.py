@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ekiden.models.layers.decoder import Block, Decoder, Layer, Norm, decoder
-from ekiden.models.scope import Scope
+from ekiden.models.loader.scope import Scope
 
 _MAX_LAYERS = 4096
 

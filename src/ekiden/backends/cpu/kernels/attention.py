@@ -13,10 +13,10 @@ So the result is the same however the sequence was chunked, and whichever thread
 
 import math
 
-from ekiden.backends.cpu.kernels.functions import exp
+from ekiden.backends.cpu.constants import LANES, SPAN, TILE_ROWS, WHOLE, summary_floats
+from ekiden.backends.cpu.kernels.activations import exp
 from ekiden.backends.cpu.kernels.rowwise import share
-from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu.kernels.simd import (
     Count,
     Floats,
     Ints,
@@ -38,7 +38,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     store_some,
     total,
 )
-from ekiden.backends.cpu.shapes import LANES, SPAN, TILE_ROWS, WHOLE, summary_floats
+from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
 
 _SCORES = SPAN + LANES  # the stride of scores: a tile two pages wide may write one page too many
 _PAGES = SPAN // LANES

@@ -6,8 +6,8 @@ from typing import Any, get_type_hints
 from llvmlite import binding, ir
 from numba import njit, types
 
-from ekiden.backends.cpu.kernels.vectors import I32, I64, OPTIONS, POINTERS, call
-from ekiden.backends.cpu.shapes import ARGUMENTS
+from ekiden.backends.cpu.constants import ARGUMENTS
+from ekiden.backends.cpu.kernels.simd import I32, I64, OPTIONS, POINTERS, call
 
 _POINTER = ir.IntType(8).as_pointer()
 

@@ -10,10 +10,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from ekiden.backends.cpu.constants import GROUP, GROUP_WORDS, LANES, STRIP, TILE_ROWS
 from ekiden.backends.cpu.kernels.matmul import NEAR_BYTES, finish
 from ekiden.backends.cpu.kernels.rowwise import share
-from ekiden.backends.cpu.kernels.tiles import Tile, cell, cells, store_tile, tiled
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu.kernels.simd import (
     FLOATS,
     I32,
     I64,
@@ -37,7 +37,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     primitive,
     splat,
 )
-from ekiden.backends.cpu.shapes import GROUP, GROUP_WORDS, LANES, STRIP, TILE_ROWS
+from ekiden.backends.cpu.kernels.tiles import Tile, cell, cells, store_tile, tiled
 
 _PAIRS = GROUP // 2
 _PAIR_WORDS = 2 * LANES // 4  # of a panel's weights, for two inputs

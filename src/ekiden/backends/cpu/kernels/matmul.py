@@ -1,8 +1,8 @@
 """Float32 activations times packed weights: panels of 16 outputs, each laid out [inputs, 16]."""
 
-from ekiden.backends.cpu.kernels.functions import gelu_argument, sigmoid
-from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu.constants import GATED_SILU, LANES, PLAIN, STRIP, TASK_ROWS, TILE_ROWS
+from ekiden.backends.cpu.kernels.activations import gelu_argument, sigmoid
+from ekiden.backends.cpu.kernels.simd import (
     Count,
     Floats,
     Ints,
@@ -14,7 +14,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     prefetch,
     store,
 )
-from ekiden.backends.cpu.shapes import GATED_SILU, LANES, PLAIN, STRIP, TASK_ROWS, TILE_ROWS
+from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
 
 NEAR_BYTES = 1024
 

@@ -4,9 +4,9 @@
 [head][16 channels][state size][16]: one task's share stays in the first-level cache throughout.
 """
 
-from ekiden.backends.blocks import CONVOLUTION_CHANNELS
-from ekiden.backends.cpu.kernels.functions import exp, sigmoid
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu.constants import LANES
+from ekiden.backends.cpu.kernels.activations import exp, sigmoid
+from ekiden.backends.cpu.kernels.simd import (
     Floats,
     Ints,
     as_ints,
@@ -18,7 +18,7 @@ from ekiden.backends.cpu.kernels.vectors import (
     store,
     store_some,
 )
-from ekiden.backends.cpu.shapes import LANES
+from ekiden.backends.kv_layout import CONVOLUTION_CHANNELS
 
 
 @inline

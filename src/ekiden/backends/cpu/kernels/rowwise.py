@@ -4,9 +4,10 @@ import math
 
 from numba import float32, float64
 
-from ekiden.backends.cpu import shapes
-from ekiden.backends.cpu.kernels.functions import sigmoid, softplus
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu import constants
+from ekiden.backends.cpu.constants import LANES, TASK_ROWS
+from ekiden.backends.cpu.kernels.activations import sigmoid, softplus
+from ekiden.backends.cpu.kernels.simd import (
     Count,
     Floats,
     Ints,
@@ -21,7 +22,6 @@ from ekiden.backends.cpu.kernels.vectors import (
     store_some,
     total,
 )
-from ekiden.backends.cpu.shapes import LANES, TASK_ROWS
 
 
 @inline
@@ -74,15 +74,15 @@ def elementwise(
     for row in share(task, rows):
         for i in range(0, width, LANES):
             a, b = load(x + (row * x_stride + i)), load(y + (row * y_stride + i))
-            if operation == shapes.ADD:
+            if operation == constants.ADD:
                 a = fma(b, first, a)
-            elif operation == shapes.TIMES_SILU:
+            elif operation == constants.TIMES_SILU:
                 a = a * b * sigmoid(b)
-            elif operation == shapes.TIMES_SIGMOID:
+            elif operation == constants.TIMES_SIGMOID:
                 a = a * sigmoid(b)
-            elif operation == shapes.SCALE:
+            elif operation == constants.SCALE:
                 a = a * first
-            elif operation == shapes.SOFT_CAP:
+            elif operation == constants.SOFT_CAP:
                 a = fma(sigmoid(a * (2.0 / first)), 2.0, -1.0) * first
             else:
                 a = smaller(larger(softplus(a + b), first), second)

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 from numba import types
 
-from ekiden.backends.cpu.kernels.vectors import (
+from ekiden.backends.cpu.constants import LANES
+from ekiden.backends.cpu.kernels.simd import (
     FLOATS,
     I64,
     VECTOR,
@@ -20,7 +21,6 @@ from ekiden.backends.cpu.kernels.vectors import (
     inline,
     primitive,
 )
-from ekiden.backends.cpu.shapes import LANES
 
 Tile: TypeAlias = Any  # a tuple of rows, each a tuple of vectors
 

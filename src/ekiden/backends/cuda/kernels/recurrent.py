@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ekiden.backends.blocks import CONVOLUTION_CHANNELS, PANEL
 from ekiden.backends.cuda.batch import Batch
 from ekiden.backends.cuda.pools import Share, locate
+from ekiden.backends.kv_layout import CONVOLUTION_CHANNELS, PANEL
 
 _CONVOLUTION_ROWS = 8
 _STATE_VALUES = 2048  # that one program of a scan keeps in registers

@@ -1,0 +1,96 @@
+"""Runs the HTTP server over a front end, from start-up until a signal stops it."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+
+import uvicorn
+
+from ekiden.api.app import make_app
+from ekiden.api.connections import make_protocol
+from ekiden.api.listener import BACKLOG
+from ekiden.config.options import Options, parse_origins
+from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.fields.limits import MAX_HEADER_BYTES
+
+# Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 120
+_LAST_WORDS_SECONDS = 0.3
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `Service` handles them, as it must also stop a start-up
+
+    def cut_connections(self) -> None:
+        """Each request then ends as if its client had hung up."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class Service:
+    """SIGTERM lets running requests finish, for up to `drain_seconds`. Ctrl-C does not wait."""
+
+    def __init__(self, listener: socket.socket, options: Options) -> None:
+        self._listener = listener
+        self._drain_seconds = options.drain_seconds
+        self._app = make_app(options.api_key, parse_origins(options.allowed_origins))
+        config = uvicorn.Config(
+            self._app,
+            # Built on h11: httptools bounds no header, and drops the body of a request that offers
+            # an upgrade to HTTP/2, as Java's client does.
+            http=make_protocol(options.max_connections),
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._http = _HttpServer(config)
+
+    async def run(
+        self,
+        opening: AbstractAsyncContextManager[Frontend],
+        on_ready: Callable[[Frontend], None],
+    ) -> None:
+        """Serve 503 while `opening` starts its workers, and then serve the front end it yields."""
+        http = asyncio.create_task(self._http.serve([self._listener]))
+
+        async def live() -> None:
+            async with opening as frontend:
+                self._app.state.frontend = frontend
+                on_ready(frontend)
+                await asyncio.wait([http])
+                await frontend.fleet.wait_idle()
+
+        life = asyncio.create_task(live())
+        for number, grace in ((signal.SIGINT, 0.0), (signal.SIGTERM, self._drain_seconds)):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, life, grace)
+        await asyncio.wait([life])
+        self._http.should_exit = True
+        # With the workers gone, open requests are getting their errors. Slow readers miss theirs.
+        while not (await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS))[0]:
+            self._http.cut_connections()
+        http.result()
+        if not life.cancelled():
+            life.result()
+
+    def _stop(self, life: asyncio.Task[None], grace_seconds: float) -> None:
+        def cancel() -> None:
+            if not life.cancelling():  # a second time would interrupt the stopping of the workers
+                life.cancel()
+
+        self._http.should_exit = True
+        if grace_seconds and self._app.state.frontend is not None:
+            self._app.state.frontend.fleet.announce_drain()
+            asyncio.get_running_loop().call_later(grace_seconds, cancel)
+        else:
+            cancel()

@@ -1,0 +1,40 @@
+"""Sizes and codes on which the kernels and the code that calls them must agree."""
+
+from ekiden.backends import kv_layout
+
+LANES = (
+    kv_layout.PANEL
+)  # floats in a vector, on every processor: LLVM splits it to fit the registers
+STRIP = 2 * LANES  # output columns in one task of a matrix product: two panels of weights
+TILE_ROWS = 6  # rows that share each load of weights or keys
+BAND_ROWS = 96  # rows in one task of a matrix product
+TASK_ROWS = 16  # rows in one task of any other operation
+GROUP = 64  # inputs whose int8 weights share a scale
+GROUP_WORDS = LANES + GROUP * LANES // 4  # 32-bit words in one group of a panel
+SPAN = 256  # positions whose attention scores are held at once
+WHOLE = -1  # in place of a span: all of them
+
+# What follows a matrix product.
+PLAIN, GATED_SILU, GATED_GELU = range(3)
+# Element-wise operations.
+ADD, TIMES_SILU, TIMES_SIGMOID, SCALE, SOFT_CAP, SOFTPLUS = range(6)
+
+# A record on the tape has ceil(*COUNT / GRAIN) * TIMES tasks, of which a thread takes at most
+# CLAIM at once.
+KERNEL, COUNT, GRAIN, TIMES, CLAIM, ARGUMENTS = range(6)
+RECORD_WORDS = 32
+
+# The words through which threads share work. Those that change at different times lie apart.
+UNCLAIMED, CURRENT, TASKS, MOST = range(4)
+FINISHED = 16
+SLEEPERS, THREADS, WAKE_READ, WAKE_WRITE = range(32, 36)
+BOARD_WORDS = 48
+
+
+def summary_floats(head_dim: int) -> int:
+    """What attention keeps for one query and one span."""
+    return LANES + (head_dim + STRIP - 1) // STRIP * STRIP
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

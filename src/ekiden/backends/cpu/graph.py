@@ -1,0 +1,142 @@
+"""A forward pass as a flat list of kernel calls, recorded once and replayed in one native call.
+
+Whatever differs between passes, such as the number of rows, the kernels read from memory. A pass
+thus costs no Python and no thread wake-up for each operation, and never holds the GIL.
+"""
+
+import ctypes
+import os
+import struct
+import threading
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ekiden.backends.cpu import constants, memory
+from ekiden.backends.cpu.jit import kernel_address
+from ekiden.backends.interface import Array
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_LEAST_SCRATCH_FLOATS = 4096
+
+
+class Rows:
+    """The rows that a tensor has in the current pass, and their bands for matrix products."""
+
+    def __init__(self, capacity: int, experts: int = 1) -> None:
+        self.capacity = capacity
+        self.counts = memory.integers(2)  # of rows, and of bands
+        self.bands = memory.integers(3 * (capacity // constants.BAND_ROWS + experts))
+
+    def resize(self, count: int) -> None:
+        if count == self.counts[0]:
+            return
+        starts = range(0, count, constants.BAND_ROWS)
+        self.counts[:] = count, len(starts)
+        for index, start in enumerate(starts):
+            self.bands[3 * index : 3 * index + 2] = start, min(constants.BAND_ROWS, count - start)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Some columns of an activation. A kernel receives it as (address, stride)."""
+
+    rows: Rows
+    values: Array  # [capacity, width]
+    whole: "Buffer | None" = None  # keeps the memory of a split from being reused
+
+    @property
+    def width(self) -> int:
+        return int(self.values.shape[1])
+
+
+Argument = Buffer | Array | int | float | None
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.records: list[list[int]] = []
+        self.scratch_floats = _LEAST_SCRATCH_FLOATS  # for each thread
+        self._kept: list[Array] = []
+        self._free: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
+
+    def buffer(self, rows: Rows, width: int) -> Buffer:
+        """Records run one after another, so a buffer is reused once the model lets go of it."""
+        # An odd number of cache lines keeps the rows of a tile in different cache sets.
+        shape = (rows.capacity, constants.round_up(width, constants.STRIP) + constants.LANES)
+        free = self._free[shape]
+        if not free:
+            free.append(memory.reserve(4 * shape[0] * shape[1]).view(np.float32).reshape(shape))
+        values = free.pop()
+        buffer = Buffer(rows, values[:, :width])
+        weakref.finalize(buffer, free.append, values)
+        return buffer
+
+    def record(
+        self,
+        kernel: str,
+        count: Array,
+        *arguments: Argument,
+        grain: int = 1,
+        times: int = 1,
+        claim: int = 2**31,
+        format: str = "float32",
+        scratch_floats: int = 0,
+    ) -> None:
+        """Add a call with ceil(count[0] / grain) * times tasks."""
+        header = (kernel_address(kernel, format), count, grain, times, claim)
+        words = [word for value in (*header, *arguments) for word in self._encode(value)]
+        self.records.append(words + [0] * (constants.RECORD_WORDS - len(words)))
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    def by_rows(self, kernel: str, rows: Rows, *arguments: Argument) -> None:
+        self.record(kernel, rows.counts, rows.counts, *arguments, grain=constants.TASK_ROWS)
+
+    def _encode(self, value: Argument) -> list[int]:
+        if isinstance(value, Buffer):
+            return [*self._encode(value.values), value.values.strides[0] // 4]
+        if isinstance(value, np.ndarray):
+            self._kept.append(value)
+            return [value.ctypes.data]
+        if isinstance(value, float):
+            return list(struct.unpack("q", struct.pack("d", value)))
+        return [value or 0]
+
+
+class Player:
+    """Replays a tape on the calling thread and its helpers, which end when it is collected."""
+
+    def __init__(self, tape: Tape, threads: int) -> None:
+        self._tape = tape
+        self._records = np.array(tape.records, np.int64)
+        self._scratch = memory.reserve(4 * tape.scratch_floats)
+        self._board = board = memory.reserve(8 * constants.BOARD_WORDS).view(np.int64)
+        self._lead = _Entry(kernel_address("thread_pool.lead"))
+        self._call = _call(board.ctypes.data, self._records.ctypes.data, len(tape.records))
+        assist = _Entry(kernel_address("thread_pool.assist"))
+
+        reader, writer = os.pipe()
+        board[[constants.THREADS, constants.WAKE_READ, constants.WAKE_WRITE]] = (
+            threads,
+            reader,
+            writer,
+        )
+        weakref.finalize(self, os.close, writer).atexit = False
+        weakref.finalize(board, os.close, reader).atexit = False  # once the helpers have left
+        for _ in range(threads - 1):
+            scratch = memory.reserve(4 * tape.scratch_floats)
+
+            def work(scratch: Array = scratch) -> None:
+                call = _call(board.ctypes.data)
+                assist(call.ctypes.data, 0, 1, scratch.ctypes.data)
+
+            threading.Thread(target=work, name="ekiden-kernels", daemon=True).start()
+
+    def play(self) -> None:
+        self._lead(self._call.ctypes.data, 0, 1, self._scratch.ctypes.data)
+
+
+def _call(*arguments: int) -> Array:
+    return np.array([0] * constants.ARGUMENTS + list(arguments), np.int64)

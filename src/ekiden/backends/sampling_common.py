@@ -1,0 +1,24 @@
+"""What sampling shares on every back end, so that a seed means the same on each."""
+
+import hashlib
+
+from ekiden.protocol.requests import Sampling
+from ekiden.protocol.step import Draw
+
+# Scores are held within this, so that differences stay finite and only a ban is minus infinity.
+EXTREME = 1e37
+
+
+def uniform(draw: Draw) -> float:
+    """A number in [0, 1) that depends on the seed, the choice and the position alone."""
+    name = f"{draw.sampling.seed},{draw.choice},{len(draw.prompt) + len(draw.output)}"
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature == 0 or sampling.top_k == 1
+
+
+def sharpness(sampling: Sampling) -> float:
+    return min(max(1 / sampling.temperature, 1e-30), EXTREME)

@@ -1,0 +1,58 @@
+"""What each worker reserves of a cluster."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ekiden.config.options import Options
+from ekiden.errors import EkidenError
+
+Resources = Mapping[str, float]
+
+
+class Needs(NamedTuple):
+    cpus: int
+    gpus: int
+
+    def __str__(self) -> str:
+        return f"{self.cpus} CPU" + (f" and {self.gpus} GPU" if self.gpus else "")
+
+    def fit(self, resources: Resources) -> int:
+        """How many such workers the resources hold."""
+        count = resources.get("CPU", 0) // self.cpus
+        return int(min(count, resources.get("GPU", 0) // self.gpus) if self.gpus else count)
+
+    def confine(self, options: Options) -> Options:
+        """With no GPU reserved, `auto` must not take one that Ray may promise to another."""
+        return options if self.gpus else replace(options, device="cpu")
+
+
+def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Resources) -> Needs:
+    """`nodes` has each live node's resources, and `free` what nobody has reserved of them all."""
+    least = options.threads or 1
+    if options.may_use_gpu and _room(Needs(least, 1), nodes, free) >= workers:
+        return Needs(least, 1)
+    needs = Needs(least, int(options.device == "cuda"))
+    if (room := _room(needs, nodes, free)) < workers:
+        advice = "Add nodes, or ask for fewer workers"
+        raise EkidenError(
+            f"The Ray cluster has room for {room} of {workers} workers with {needs} each: its "
+            f"nodes have {free.get('CPU', 0):g} CPU and {free.get('GPU', 0):g} GPU free in all. "
+            + (f"{advice} or --threads." if least > 1 else f"{advice}.")
+        )
+    if options.threads:
+        return needs
+    # If the workers filled the cluster, those of a lost node would have nowhere to go.
+    *others, largest = sorted(nodes, key=lambda node: node.get("CPU", 0))
+    spare = {"CPU": free.get("CPU", 0) - largest.get("CPU", 0)}
+    return _widest(workers, others, spare) or _widest(workers, nodes, free) or needs
+
+
+def _widest(workers: int, nodes: Sequence[Resources], free: Resources) -> Needs | None:
+    choices = (Needs(cpus, 0) for cpus in range(int(free.get("CPU", 0)) // workers, 0, -1))
+    return next((needs for needs in choices if _room(needs, nodes, free) >= workers), None)
+
+
+def _room(needs: Needs, nodes: Sequence[Resources], free: Resources) -> int:
+    return min(sum(map(needs.fit, nodes)), needs.fit(free))

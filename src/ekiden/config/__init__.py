@@ -1,0 +1,1 @@
+"""The settings of a deployment, and vLLM's spellings of them."""

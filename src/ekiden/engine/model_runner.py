@@ -1,0 +1,180 @@
+"""Turns a `Step` into forward passes of one model. It keeps nothing about any request."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from ekiden.backends.cuda import gpus
+from ekiden.backends.interface import Array, Device, DevicePool
+from ekiden.config.options import Options
+from ekiden.errors import EkidenError
+from ekiden.models.loader.checkpoint import Checkpoint
+from ekiden.models.registry import build_model
+from ekiden.protocol.requests import Logprob, Sampling
+from ekiden.protocol.step import Draw, Slice, SliceResult, Step, Table
+from ekiden.protocol.tickets import Fingerprint
+
+_DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+
+
+@dataclass
+class _Pass:
+    """As much of a step as the device takes at once."""
+
+    slices: list[Slice] = field(default_factory=list)
+    rows: int = 0
+    outputs: list[int] = field(default_factory=list)  # the rows whose scores are wanted
+    origins: list[tuple[int, int]] = field(default_factory=list)  # their (slice, row) in the step
+
+
+class Runner:
+    def __init__(self, folder: Path, options: Options) -> None:
+        checkpoint = Checkpoint(folder)
+        dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
+        self._device = _open_device(options, dtype)
+        self.step_rows = self._device.step_rows
+        self._model = build_model(checkpoint, self._device)
+        self.vocab_size = self._model.vocab_size
+        self.max_model_len = _model_len(self._model.max_positions, options.max_model_len)
+        self.layout = self._device.layout()
+        content = self._device.load(checkpoint.identity(), checkpoint.digest)
+        weights = checkpoint.config.digest(content)
+        precision = f"{dtype}+{options.quantization}" if options.quantization else dtype
+        self.fingerprint = Fingerprint(weights, precision, options.block_size, self.layout.digest())
+
+    def spare_bytes(self, allowance: int | None) -> int:
+        """How large a cache fits on the GPU. A host's memory is divided before engines start."""
+        from ekiden.backends.cuda.device import Cuda
+
+        assert isinstance(self._device, Cuda)
+        return self._device.spare_bytes(self._model, allowance)
+
+    def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]:
+        """Return one pool for each group, as [blocks, block_bytes] bytes."""
+        self._pools = self._device.allocate(blocks)
+        self._device.prepare(self._model)
+        return self._pools
+
+    def warm_up(self) -> None:
+        """Run one token, so that the first request finds everything loaded."""
+        saved = [(pool, pool[0].copy()) for pool in self._pools if isinstance(pool, np.ndarray)]
+        draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
+        self.run(Step((Slice((0,), 0, (Table(0, (0,)),) * len(self._pools), draw),)))
+        for pool, block in saved:
+            pool[0] = block
+
+    def run(self, step: Step) -> tuple[SliceResult, ...]:
+        device = self._device
+        for piece in step.slices:
+            if not piece.tokens or min(piece.tokens) < 0 or max(piece.tokens) >= self.vocab_size:
+                raise ValueError("a slice is empty, or has a token outside the vocabulary")
+        drawn: list[list[tuple[int, Logprob | None]]] = [[] for _ in step.slices]
+        scored: list[list[Logprob]] = [[] for _ in step.slices]
+        for copy in step.before:
+            device.copy(copy)
+        for part in self._passes(step.slices):
+            scores = device.forward(part.slices, part.outputs)
+            rows = [(at, step.slices[i], row, i) for at, (i, row) in enumerate(part.origins)]
+            asked = [(i, (at, *s)) for at, piece, row, i in rows if (s := _score_at(piece, row))]
+            _deal(scored, asked, partial(device.score, scores))
+            # In rounds: each draw after a draft depends on the one before.
+            while due := [
+                (i, (at, d)) for at, p, row, i in rows if (d := _draw_at(p, row, drawn[i]))
+            ]:
+                _deal(drawn, due, partial(device.draw, scores))
+        for copy in step.after:
+            device.copy(copy)
+        device.finish()
+        return tuple(map(_result, drawn, scored))
+
+    def _passes(self, slices: Sequence[Slice]) -> Iterator[_Pass]:
+        """Cut a step to the device's limits, which bounds memory and changes no result."""
+        max_rows, max_outputs = self._device.max_rows, self._device.max_outputs
+        part = _Pass()
+        for index, piece in enumerate(slices):
+            wanted, start = _wanted_rows(piece), 0
+            while start < len(piece.tokens):
+                if part.rows == max_rows or len(part.outputs) == max_outputs:
+                    yield part
+                    part = _Pass()
+                stop = min(len(piece.tokens), start + max_rows - part.rows)
+                room = max_outputs - len(part.outputs)
+                if len(wanted) > room:
+                    stop = min(stop, wanted[room])
+                taken = [row for row in wanted[:room] if row < stop]
+                del wanted[: len(taken)]
+                part.slices.append(
+                    Slice(piece.tokens[start:stop], piece.start + start, piece.tables)
+                )
+                part.outputs += [part.rows + row - start for row in taken]
+                part.origins += [(index, row) for row in taken]
+                part.rows += stop - start
+                start = stop
+        if part.slices:
+            yield part
+
+
+def _open_device(options: Options, dtype: str) -> Device:
+    # Each is slow to import, and needs nothing of the other's.
+    if options.device == "cuda":
+        gpus.require()
+        from ekiden.backends.cuda.device import Cuda
+
+        return Cuda(options.block_size, dtype, options.threads or 1)
+    from ekiden.backends.cpu.device import Cpu
+
+    return Cpu(options.block_size, dtype, options.threads or 1, options.quantization is not None)
+
+
+def _deal(
+    results: list[list[R]], asked: Sequence[tuple[int, Q]], answer: Callable[[list[Q]], list[R]]
+) -> None:
+    """Ask the device everything at once, and give each answer to the slice that asked."""
+    for (index, _), result in zip(asked, answer([question for _, question in asked]), strict=True):
+        results[index].append(result)
+
+
+def _wanted_rows(piece: Slice) -> list[int]:
+    score, last = piece.score, len(piece.tokens) - 1
+    rows = list(range(score.first_row, score.first_row + len(score.targets))) if score else []
+    return sorted({*rows, *range(last - piece.draw.drafts, last + 1)}) if piece.draw else rows
+
+
+def _score_at(piece: Slice, row: int) -> tuple[int, int] | None:
+    """The target and the number of alternatives, if this row is scored."""
+    if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
+        return score.targets[row - score.first_row], score.top
+    return None
+
+
+def _draw_at(piece: Slice, row: int, drawn: Sequence[tuple[int, Logprob | None]]) -> Draw | None:
+    """What to sample from this row: nothing in the prompt, or after a wrong guess."""
+    draw = piece.draw
+    if draw is None or row != len(piece.tokens) - 1 - draw.drafts + len(drawn):
+        return None
+    if not drawn:
+        return draw
+    if drawn[-1][0] != piece.tokens[row]:
+        return None
+    return replace(draw, output=(*draw.output, *(token for token, _ in drawn)))
+
+
+def _result(drawn: Sequence[tuple[int, Logprob | None]], scores: Sequence[Logprob]) -> SliceResult:
+    token, logprob = drawn[0] if drawn else (None, None)
+    return SliceResult(token, logprob, tuple(scores), tuple(drawn[1:]))
+
+
+def _model_len(limit: int | None, wanted: int | None) -> int:
+    if wanted is not None and limit is not None and wanted > limit:
+        raise EkidenError(
+            f"--max-model-len is {wanted:,}, but the model supports at most {limit:,} tokens."
+        )
+    return wanted or limit or _DEFAULT_MODEL_LEN

@@ -1,0 +1,158 @@
+"""The last few minutes of traffic, for the status page and the log. It holds nobody's text."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ekiden.router.trace import Journey, Visit
+
+FORMAT_VERSION = 1
+HISTORY_SECONDS = 180
+MAX_LISTED = 50  # of the requests in progress, and as many again of those that have ended
+LOG_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Waits:
+    count: int = 0
+    total: float = 0.0
+    worst: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.total += seconds
+        if seconds > self.worst:
+            self.worst = seconds
+
+
+@dataclass(slots=True)
+class Second:
+    number: int
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    first_token: Waits = field(default_factory=Waits)
+    gap: Waits = field(default_factory=Waits)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    routes: Counter[str] = field(default_factory=Counter)  # of the served requests
+
+
+class Activity:
+    """`split` says whether the fleet has both roles, so that the lack of one is worth a word."""
+
+    def __init__(self, now: float, split: bool) -> None:
+        self._started = now
+        self._split = split
+        self._seconds = deque([Second(0)], maxlen=HISTORY_SECONDS + 1)  # those with traffic
+        self._open: dict[Journey, None] = {}
+        self._ended: deque[Journey] = deque(maxlen=MAX_LISTED)
+
+    def second(self, now: float) -> Second:
+        if (number := int(now - self._started)) > self._seconds[-1].number:
+            self._seconds.append(Second(number))
+        return self._seconds[-1]
+
+    def begin(self, journey: Journey) -> None:
+        self._open[journey] = None
+
+    def end(self, journey: Journey, outcome: str, now: float) -> None:
+        journey.outcome, journey.ended = outcome, now
+        del self._open[journey]
+        self._ended.append(journey)
+        second = self.second(now)
+        second.outcomes[outcome] += 1
+        if outcome == "served" and (route := self._route(journey)):
+            second.routes[route] += 1
+
+    def describe(self, now: float) -> dict[str, object]:
+        # The oldest in progress, since those are the ones that may be stuck.
+        journeys = [*islice(self._open, MAX_LISTED), *self._ended]
+        journeys.sort(key=lambda journey: -journey.started)
+        return {
+            "version": FORMAT_VERSION,
+            "uptime_seconds": int(now - self._started),
+            "history_seconds": HISTORY_SECONDS,
+            "in_progress": len(self._open),
+            "seconds": self._last(HISTORY_SECONDS, now),
+            "requests": [self._describe(journey, now) for journey in journeys],
+        }
+
+    async def keep_log(self) -> None:
+        """A line for each interval with traffic. One for each request would bury the warnings."""
+        while True:
+            await asyncio.sleep(LOG_SECONDS - (time.monotonic() - self._started) % LOG_SECONDS)
+            await asyncio.sleep(0.1)  # a timer may be a little early
+            if line := self.summary(time.monotonic()):
+                log.info("%s", line)
+
+    def summary(self, now: float) -> str | None:
+        seconds = self._last(LOG_SECONDS, now)
+        outcomes = sum((second.outcomes for second in seconds), Counter[str]())
+        if not outcomes and not self._open:
+            return None
+        served = f"{outcomes.pop('served', 0):,} served"
+        routes = sum((second.routes for second in seconds), Counter[str]())
+        if routes.keys() - {"unsplit"}:
+            served += f" ({', '.join(_count(routes))})"
+        counts = ", ".join([served, *_count(outcomes), f"{len(self._open):,} in progress"])
+        rate = sum(second.output_tokens for second in seconds) / LOG_SECONDS
+        figures = [f"{rate:,.1f} tokens/s"]
+        figures += _mean("first token", [second.first_token for second in seconds])
+        figures += _mean("gap", [second.gap for second in seconds])
+        return f"Last {LOG_SECONDS} s: {counts}; {', '.join(figures)}."
+
+    def _last(self, count: int, now: float) -> list[Second]:
+        """Whole seconds only."""
+        current = int(now - self._started)
+        return [second for second in self._seconds if current - count <= second.number < current]
+
+    def _route(self, journey: Journey) -> str | None:
+        lacking = journey.route in ("no_prefiller", "no_decoder")
+        return "unsplit" if lacking and not self._split else journey.route
+
+    def _describe(self, journey: Journey, now: float) -> dict[str, object]:
+        start, first = journey.started, journey.first_token
+        end = now if journey.ended is None else journey.ended
+        return {
+            "id": journey.id,
+            "outcome": journey.outcome,
+            "route": self._route(journey),
+            "failed_over_from": journey.lost,
+            "preempted": journey.preempted,
+            "prompt_tokens": journey.prompt_tokens,
+            "cached_tokens": journey.cached_tokens,
+            "output_tokens": journey.output_tokens,
+            "age_seconds": _round(now - start),
+            "first_token_seconds": None if first is None else _round(first - start),
+            "seconds": _round(end - start),
+            "visits": [
+                {"worker": visit.worker, "spans": list(_spans(visit, start, end))}
+                for visit in journey.visits
+            ],
+        }
+
+
+def _spans(visit: Visit, start: float, end: float) -> Iterator[tuple[str, float, float]]:
+    ends = [at for _, at in visit.marks[1:]] + [end if visit.left is None else visit.left]
+    for (stage, since), until in zip(visit.marks, ends, strict=True):
+        if until > since or stage != "wait":  # a worker passes through a wait between two loads
+            yield stage, _round(since - start), _round(until - start)
+
+
+def _round(seconds: float) -> float:
+    return round(seconds, 5)
+
+
+def _count(counter: Counter[str]) -> list[str]:
+    return [f"{count:,} {name.replace('_', ' ')}" for name, count in counter.most_common()]
+
+
+def _mean(name: str, waits: Sequence[Waits]) -> list[str]:
+    count = sum(wait.count for wait in waits)
+    total = sum(wait.total for wait in waits)
+    return [f"mean {name} {1000 * total / count:,.0f} ms"] if count else []

@@ -1,0 +1,128 @@
+"""Turns a conversation into a prompt, as transformers' `apply_chat_template` does."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ekiden.errors import InvalidRequestError
+from ekiden.frontend import tool_formats
+from ekiden.frontend.fields.messages import Message, read_messages
+from ekiden.frontend.fields.tools import Toolset
+
+_END_MARK = "EKIDEN_OPEN_END "  # the space shows whether the template trims content
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """As the user gave it: `ChatTemplate.render` checks the messages."""
+
+    messages: object
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    tools: Toolset | None = None
+    split: bool = False  # take reasoning and tool calls out of the answer's text
+
+
+class ChatTemplate:
+    """A template comes with a download, so it runs in a sandbox, and its faults cost only chat."""
+
+    def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
+        self._source = source or ""
+        self._named_tokens = named_tokens
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._source)
+
+    def render(self, conversation: Conversation) -> str:
+        if not self.exists:
+            raise InvalidRequestError(
+                "This model has no chat template. Send it a plain prompt (/v1/completions).",
+                "messages",
+            )
+        messages = self._read_messages(conversation.messages)
+        tools = conversation.tools.declared if conversation.tools else None
+        if tool_formats.call_format(self._source) == "taught":
+            messages = tool_formats.teach_tools(messages, tools or (), "system" in self._source)
+            tools = None
+        continuing = conversation.continue_final_message
+        if continuing:
+            messages[-1]["content"] += _END_MARK
+        variables = {
+            **self._named_tokens,
+            **conversation.chat_template_kwargs,
+            "messages": messages,
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": conversation.add_generation_prompt and not continuing,
+        }
+        try:
+            text = self._compiled.render(variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(
+                f"The model's chat template failed on these messages: {str(error)[:300]}",
+                "messages",
+            ) from None
+        return _cut_at_mark(text) if continuing else text
+
+    def shape(self, conversation: Conversation, prompt: str) -> tool_formats.Shape:
+        if not conversation.split:
+            return tool_formats.Shape()
+        return tool_formats.shape_of(self._source, prompt, conversation.tools)
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        return environment.from_string(self._source)
+
+    def _read_messages(self, value: object) -> list[Message]:
+        messages = read_messages(value)
+        if "developer" not in self._source:
+            for message in messages:
+                if message["role"] == "developer":
+                    message["role"] = "system"
+        return messages
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise InvalidRequestError(
+            "The model's chat template drops the last message, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only shows its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,214 @@
+"""The front end's handle on its workers: drives the router with real time and sockets."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from msgspec.structs import replace
+
+from ekiden.config.options import Options
+from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.frontend.activity import Activity
+from ekiden.frontend.metrics import Latencies, Scrape
+from ekiden.frontend.output_queue import Stream
+from ekiden.frontend.worker_link import WorkerLink
+from ekiden.ipc import addresses
+from ekiden.protocol.events import Send, Warn
+from ekiden.protocol.messages import Draining, Message
+from ekiden.protocol.requests import Failed, Request
+from ekiden.protocol.status import EngineInfo, WorkerStatus
+from ekiden.protocol.tickets import Ticket
+from ekiden.router.events import Connected, Deliver, Discard, Hangup, RouterEvent, Start, Stop
+from ekiden.router.router import Router, RouterConfig
+from ekiden.speech.status import StageStatus
+
+DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
+DRAIN_POLL_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """An async context manager. Hand-offs and failovers are invisible from here."""
+
+    def __init__(self, workers: Sequence[WorkerLink], options: Options, cluster_key: bytes) -> None:
+        threshold = options.min_remote_prefill_tokens
+        self.workers = {worker.name: worker for worker in workers}
+        self._options = options
+        self._key = cluster_key
+        self._router = Router(
+            RouterConfig(
+                min_remote_prefill_tokens=(
+                    DEFAULT_MIN_REMOTE_PREFILL_TOKENS if threshold is None else threshold
+                ),
+                worker_timeout_seconds=options.worker_timeout_seconds,
+            )
+        )
+        roles = {worker.role for worker in workers}
+        self.activity = Activity(time.monotonic(), split={"prefill", "decode"} <= roles)
+        self._latencies = Latencies(self.activity)
+        self._last_infos: list[EngineInfo] = []
+        self._streams: dict[str, Stream] = {}
+        self._events: deque[RouterEvent] = deque()
+        self._turning = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [
+            asyncio.create_task(worker.maintain(self._key, self._tell))
+            for worker in self.workers.values()
+        ]
+        self._tasks.append(asyncio.create_task(self.activity.keep_log()))
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        tasks, self._tasks = self._tasks, []
+        for name, stream in list(self._streams.items()):
+            stream.put(Failed(name, "unavailable", "The server is stopping."))
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        if self._alarm is not None:
+            self._alarm.cancel()
+
+    @property
+    def ready(self) -> bool:
+        return any(map(self.can_serve, self.workers.values()))
+
+    @property
+    def vocab_size(self) -> int:
+        return min(info.vocab_size for info in self._infos())
+
+    @property
+    def max_model_len(self) -> int:
+        return min(info.max_model_len for info in self._infos())
+
+    @property
+    def cache_tokens(self) -> int:
+        """The least of all the workers', since a failover may take a request to any of them."""
+        return min(info.cache_tokens for info in self._infos())
+
+    @property
+    def engine_port(self) -> int | None:
+        """Where a router reaches our engine, if we are a single worker and no router."""
+        address = None if self._options.decode else next(iter(self.workers.values())).address
+        return addresses.split(address)[1] if address else None
+
+    def submit(self, requests: Sequence[Request]) -> Stream:
+        """Start all of the requests, or none."""
+        limit = self._options.max_queued_requests
+        if not self._tasks:
+            raise UnavailableError("The server is stopping.")
+        if len(requests) > limit:
+            raise InvalidRequestError(
+                f"There are {len(requests):,} prompts, but the queue holds {limit:,}. "
+                "Send fewer, or raise --max-queued-requests.",
+                "prompt",
+            )
+        if len(self._router.jobs) + len(requests) > limit:
+            self._latencies.refuse(len(requests), time.monotonic())
+            raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
+        stream = Stream(requests, self._tell)
+        for request in requests:
+            self._streams[request.id] = stream
+        self._tell(*map(Start, requests))
+        return stream
+
+    def discard(self, ticket: Ticket) -> None:
+        self._tell(Discard(ticket))
+
+    async def status(self) -> list[WorkerStatus]:
+        workers = list(self.workers.values())
+        statuses = await asyncio.gather(*(worker.status() for worker in workers))
+        return [
+            replace(s, healthy=self.can_serve(w)) for w, s in zip(workers, statuses, strict=True)
+        ]
+
+    def can_serve(self, worker: WorkerLink) -> bool:
+        return worker.connected.is_set() and bool(worker.info and self._router.serves(worker.info))
+
+    def announce_drain(self) -> None:
+        """If we are a single worker, have routers elsewhere send our engine no more."""
+        if self.engine_port is not None:
+            for worker in self.workers.values():
+                worker.send([Draining()])
+
+    async def wait_idle(self) -> None:
+        """If we are a single worker, wait for what those routers gave it, leases included."""
+        while self.engine_port is not None and any(w.engine.busy for w in await self.status()):
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+    async def scrape(self, model: str, stages: Sequence[StageStatus]) -> Scrape:
+        workers, router = await self.status(), self._router
+        block_size = self._infos()[0].fingerprint.block_size
+        return Scrape(
+            model, block_size, self._latencies, workers, stages, len(router.jobs), router.failovers
+        )
+
+    def _infos(self) -> list[EngineInfo]:
+        """Of the workers that can serve. While there is none, of those that last could."""
+        workers = self.workers.values()
+        self._last_infos = [
+            w.info for w in workers if w.info and self.can_serve(w)
+        ] or self._last_infos
+        if self._last_infos:
+            return self._last_infos
+        raise UnavailableError("No worker has been reached yet.")
+
+    def _tell(self, *events: RouterEvent) -> None:
+        self._events += events
+        if self._turning:  # a stream answered a delivery; the loop below will come to it
+            return
+        self._turning = True
+        try:
+            self._turn()
+            while self._events:
+                self._turn()
+        finally:
+            self._turning = False
+
+    def _turn(self) -> None:
+        now, touched, failovers = time.monotonic(), set(), self._router.failovers
+        while self._events:
+            event = self._events.popleft()
+            self._router.handle(event, now)
+            if isinstance(event, Connected) and self._router.serves(event.info):
+                self._last_infos = [event.info]
+            if isinstance(event, Start):
+                self._latencies.start(self._router.jobs[event.request.id].journey)
+            elif isinstance(event, Stop):
+                self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
+                touched.add(event.id)
+        outgoing: dict[str, list[Message]] = {}
+        for command in self._router.plan(now):
+            match command:
+                case Deliver(message):
+                    self._latencies.observe(message, now)
+                    self._streams[message.id].put(message)
+                    touched.add(message.id)
+                case Send(name, sent):
+                    outgoing.setdefault(name, []).append(sent)
+                case Hangup(name):
+                    self.workers[name].hang_up("it stopped answering")
+                case Warn(text):
+                    log.warning("%s", text)
+        if moved := self._router.failovers - failovers:
+            log.warning("Failing over %d request%s.", moved, "s" * (moved > 1))
+        for name, messages in outgoing.items():
+            self.workers[name].send(messages)
+        for name in touched:
+            if name in self._streams and name not in self._router.jobs:
+                del self._streams[name]
+                self._latencies.end(name, now)
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if (deadline := self._router.next_deadline()) is not None:
+            loop = asyncio.get_running_loop()
+            self._alarm = loop.call_later(max(deadline - now, 0.001), self._tell)

@@ -1,0 +1,171 @@
+"""Turns a prompt and its parameters into a request that an engine can trust."""
+
+import secrets
+import uuid
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from ekiden.errors import InvalidRequestError
+from ekiden.frontend.chat_template import Conversation
+from ekiden.frontend.fields import checks
+from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.frontend.tool_formats import Shape
+from ekiden.protocol.requests import Generate, Grammar, Request, Sampling, Tokens
+from ekiden.sampling_params import SamplingParams
+from ekiden.structured_output.lark import write_grammar
+
+# Dividing scores by less than this could overflow them, and would pick the likeliest token anyway.
+_LEAST_TEMPERATURE = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request, with what the front end needs to turn its outputs into text."""
+
+    request: Request
+    params: SamplingParams
+    text: str | None  # the prompt, unless it came as token ids
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """Holds no live state, so that large inputs can be prepared on another thread."""
+
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+    cache_tokens: int
+
+    def prepare(
+        self, prompt: object, params: SamplingParams, add_special_tokens: bool | None = None
+    ) -> Job:
+        """`prompt` is text, token ids or a `Conversation`."""
+        param, shape = "prompt", Shape()
+        if isinstance(prompt, Conversation):
+            rendered = self.tokenizer.template.render(prompt)
+            shape = self.tokenizer.template.shape(prompt, rendered)
+            param, prompt = "messages", rendered
+        if add_special_tokens is None:
+            add_special_tokens = param == "prompt"  # a template writes its own
+        text = checks.string(param, prompt) if isinstance(prompt, str) else None
+        tokens = (
+            _read_ids(prompt) if text is None else self._encode(param, text, add_special_tokens)
+        )
+        if not tokens:
+            raise InvalidRequestError("The prompt is empty. Send at least one token.", param)
+        self._check_ids(param, tokens)
+        goal = self._goal(
+            params, self._fit(param, len(tokens), params), self._grammar(params, shape)
+        )
+        return Job(Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text, shape)
+
+    def _encode(self, param: str, text: str, add_special_tokens: bool) -> Tokens:
+        # Megabytes take seconds to tokenize. A start that is twice too long already settles it.
+        size = 16 * self.max_model_len + 4096
+        while size < len(text):
+            if len(self.tokenizer.encode(text[:size])) > 2 * self.max_model_len + 256:
+                raise InvalidRequestError(
+                    f"The prompt has {len(text):,} characters, far more than fit in the model's "
+                    f"context of {self.max_model_len:,} tokens. Shorten it.",
+                    param,
+                )
+            size *= 2
+        return tuple(self.tokenizer.encode(text, add_special_tokens))
+
+    def _check_ids(self, param: str, tokens: Collection[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequestError(
+                    f"{param} has the token id {checks.quote(token)}, but this model's ids run "
+                    f"from 0 to {self.vocab_size - 1}.",
+                    param,
+                )
+
+    def _fit(self, param: str, length: int, params: SamplingParams) -> int:
+        """Return how many tokens to generate, or say which limit the request breaks."""
+        wanted, field = params.max_tokens, "max_tokens"
+        if wanted is None:
+            wanted, field = params.min_tokens, "min_tokens"
+        wanted = max(wanted, 1)  # an engine always draws a token, even to score a prompt
+        for limit, holder, remedy in (
+            (self.max_model_len, "the model's context", ""),
+            (self.cache_tokens, "the cache", ", or raise --kv-cache-memory-bytes"),
+        ):
+            if length >= limit:
+                raise InvalidRequestError(
+                    f"The prompt has {length:,} tokens, but {holder} holds {limit:,}, "
+                    f"answer included. Shorten it{remedy}.",
+                    param,
+                )
+            if length + wanted > limit:
+                raise InvalidRequestError(
+                    f"The prompt has {length:,} tokens and {field} is {wanted:,}, but {holder} "
+                    f"holds {limit:,}. Lower {field} to {limit - length:,}{remedy}.",
+                    field,
+                )
+        if params.max_tokens is None:
+            return min(self.max_model_len, self.cache_tokens) - length
+        return wanted
+
+    def _grammar(self, params: SamplingParams, shape: Shape) -> Grammar | None:
+        lark = write_grammar(shape, params.structured_outputs, self.tokenizer.find_marker)
+        if lark is None:
+            return None
+        if params.ignore_eos:
+            raise InvalidRequestError(
+                "An answer of a given form must be able to end. Leave ignore_eos out.", "ignore_eos"
+            )
+        ends = sorted(token for token in self.tokenizer.stop_tokens if token < self.vocab_size)
+        if not ends:
+            raise InvalidRequestError(
+                "The model names no eos_token_id, so an answer of a given form could not end."
+            )
+        return Grammar(lark, tuple(ends))
+
+    def _goal(self, params: SamplingParams, max_tokens: int, grammar: Grammar | None) -> Generate:
+        stop_tokens = set(params.stop_token_ids or ())
+        self._check_ids("stop_token_ids", stop_tokens)
+        if not params.ignore_eos:
+            stop_tokens |= {t for t in self.tokenizer.stop_tokens if t < self.vocab_size}
+        if params.min_tokens and len(stop_tokens) == self.vocab_size:
+            raise InvalidRequestError(
+                "Every token is a stop token, so min_tokens cannot be reached.", "stop_token_ids"
+            )
+        return Generate(
+            sampling=self._sampling(params),
+            max_tokens=max_tokens,
+            min_tokens=params.min_tokens,
+            stop_tokens=tuple(sorted(stop_tokens)),
+            choices=tuple(range(params.n)),
+            score_prompt=params.prompt_logprobs is not None,
+            grammar=grammar,
+        )
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        biases = params.logit_bias or {}
+        self._check_ids("logit_bias", biases)
+        greedy = params.temperature < _LEAST_TEMPERATURE or params.top_p == 0
+        asked = [top for top in (params.logprobs, params.prompt_logprobs) if top is not None]
+        return Sampling(
+            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            temperature=0.0 if greedy else params.temperature,
+            top_p=1.0 if greedy else params.top_p,
+            top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=tuple(sorted(biases.items())),
+            logprobs=min(max(asked), self.vocab_size) if asked else None,
+        )
+
+
+def _read_ids(prompt: Any) -> Tokens:
+    if isinstance(prompt, list | tuple):
+        kinds = set(map(type, prompt))
+        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
+            return tuple(map(int, prompt))
+    raise checks.wrong("prompt", prompt, "text, a list of token ids, or a list of such prompts")

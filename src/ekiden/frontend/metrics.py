@@ -1,0 +1,228 @@
+"""Prometheus metrics: latencies as this front end saw them, and each worker's own counts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ekiden.frontend.activity import Activity
+from ekiden.protocol.requests import Exported, Failed, Output
+from ekiden.protocol.status import WorkerStatus
+from ekiden.router.trace import Journey
+from ekiden.speech.status import StageStatus
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+
+
+@dataclass
+class _Timing:
+    journey: Journey
+    last_token: dict[int, float]  # by choice
+    outcome: str = "aborted"
+
+
+class Latencies:
+    """Follows each request from its arrival to its end."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+        self.registry = registry = prometheus.CollectorRegistry()
+        self._open: dict[str, _Timing] = {}
+        self._first, self._gap, self._whole = (
+            prometheus.Histogram(
+                f"ekiden_{name}_seconds", text, buckets=_SECONDS, registry=registry
+            )
+            for name, text in (
+                ("time_to_first_token", "From a request's arrival to its first token."),
+                ("inter_token_latency", "Between two tokens of an answer."),
+                ("e2e_request_latency", "From a served request's arrival to its end."),
+            )
+        )
+        self._requests = prometheus.Counter(
+            "ekiden_requests", "Requests that have ended.", ["outcome"], registry=registry
+        )
+        for outcome in ("served", "aborted", "failed", "overloaded"):
+            self._requests.labels(outcome)
+
+    def start(self, journey: Journey) -> None:
+        self._open[journey.id] = _Timing(journey, {})
+        self.activity.begin(journey)
+
+    def observe(self, message: Output | Exported | Failed, now: float) -> None:
+        timing = self._open[message.id]
+        journey = timing.journey
+        if isinstance(message, Output):
+            second = self.activity.second(now)
+            second.output_tokens += len(message.tokens)
+            journey.output_tokens += len(message.tokens)
+            if not timing.last_token:
+                journey.first_token, journey.cached_tokens = now, message.cached_tokens
+                second.prompt_tokens += journey.prompt_tokens
+                second.first_token.add(now - journey.started)
+                self._first.observe(now - journey.started)
+            elif message.choice in timing.last_token:
+                gap = now - timing.last_token[message.choice]
+                second.gap.add(gap)
+                self._gap.observe(gap)
+            timing.last_token[message.choice] = now
+        if isinstance(message, Exported):
+            journey.cached_tokens = message.cached_tokens
+            self.activity.second(now).prompt_tokens += journey.prompt_tokens
+        if isinstance(message, Failed):
+            timing.outcome = "failed"
+        elif isinstance(message, Exported) or message.finish:
+            timing.outcome = "served"
+
+    def stopped(self, request: str, by_stop_string: bool) -> None:
+        if timing := self._open.get(request):
+            timing.outcome = "served" if by_stop_string else "aborted"
+
+    def end(self, request: str, now: float) -> None:
+        timing = self._open.pop(request)
+        self._requests.labels(timing.outcome).inc()
+        self.activity.end(timing.journey, timing.outcome, now)
+        if timing.outcome == "served":
+            self._whole.observe(now - timing.journey.started)
+
+    def refuse(self, count: int, now: float) -> None:
+        self.activity.second(now).outcomes["refused"] += count
+        self._requests.labels("overloaded").inc(count)
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """One moment's figures, as a collector."""
+
+    model: str
+    block_size: int
+    latencies: Latencies
+    workers: Sequence[WorkerStatus]
+    stages: Sequence[StageStatus]
+    in_progress: int
+    failovers: int
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        for family in (*self._ours(), *self._by_stage(), *self._as_vllm()):
+            family.samples = [
+                sample._replace(labels={"model_name": self.model, **sample.labels})
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+            yield family
+
+    def _ours(self) -> Iterator[Metric]:
+        yield from self.latencies.registry.collect()
+        yield GaugeMetricFamily(
+            "ekiden_requests_in_progress", "Queued or running.", self.in_progress
+        )
+        yield CounterMetricFamily(
+            "ekiden_failovers", "Requests moved off a lost worker.", self.failovers
+        )
+        for kind, name, text, labels, read in _BY_WORKER:
+            family = kind(f"ekiden_{name}", text, labels=["worker", "role", *labels])
+            for worker in self.workers:
+                for *values, number in read(worker):
+                    family.add_metric([worker.id, worker.role, *values], number)
+            yield family
+
+    def _by_stage(self) -> Iterator[Metric]:
+        for kind, name, text, labels, read in _BY_STAGE if self.stages else ():
+            family = kind(f"ekiden_stage_{name}", text, labels=["stage", *labels])
+            for stage in self.stages:
+                for *values, number in read(stage):
+                    family.add_metric([stage.id, *values], number)
+            yield family
+
+    def _as_vllm(self) -> Iterator[Metric]:
+        """The names that llm-d's gateway reads."""
+        engines = [worker.engine for worker in self.workers]
+        shares = [pool.blocks.held / pool.blocks.total for e in engines for pool in e.pools]
+        for name, text, value in (
+            (
+                "num_requests_running",
+                "Sequences with memory.",
+                sum(e.requests.running for e in engines),
+            ),
+            (
+                "num_requests_waiting",
+                "Sequences without.",
+                sum(e.requests.waiting for e in engines),
+            ),
+            (
+                "kv_cache_usage_perc",
+                "The fullest pool's held share, 0 to 1.",
+                max(shares, default=0),
+            ),
+        ):
+            yield GaugeMetricFamily(f"vllm:{name}", text, value)
+        labels = ["block_size", "num_gpu_blocks"]
+        config = GaugeMetricFamily("vllm:cache_config_info", "The cache's shape.", labels=labels)
+        config.add_metric([str(self.block_size), str(sum(e.blocks.total for e in engines))], 1)
+        yield config
+
+
+_Rows = Iterable[tuple[Any, ...]]  # label values, then the number
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+
+
+def _blocks(worker: WorkerStatus) -> _Rows:
+    for number, pool in enumerate(worker.engine.pools):
+        for state in ("free", "cached", "held"):
+            yield f"{pool.kind}-{number}", state, getattr(pool.blocks, state)
+
+
+def _prompt_tokens(worker: WorkerStatus) -> _Rows:
+    tokens = worker.engine.prompt_tokens
+    return [("computed", tokens.computed), ("cached", tokens.cached), *tokens.loaded.items()]
+
+
+def _sequences(worker: WorkerStatus) -> _Rows:
+    return [
+        ("running", worker.engine.requests.running),
+        ("waiting", worker.engine.requests.waiting),
+    ]
+
+
+def _field(name: str) -> Callable[[WorkerStatus], _Rows]:
+    def read(worker: WorkerStatus) -> _Rows:
+        value = getattr(worker.engine, name)
+        return value.items() if isinstance(value, dict) else [(value,)]
+
+    return read
+
+
+def _costs(stage: StageStatus) -> _Rows:
+    return [(name, voice.real_time_factor) for name, voice in stage.voices.items()]
+
+
+_GAUGE, _COUNTER = GaugeMetricFamily, CounterMetricFamily
+_BY_WORKER: tuple[tuple[_Family, str, str, list[str], Callable[[WorkerStatus], _Rows]], ...] = (
+    (_GAUGE, "worker_up", "1 while the worker answers.", [], lambda w: [(w.healthy,)]),
+    (_GAUGE, "sequences", "Sequences on the worker.", ["state"], _sequences),
+    (_GAUGE, "blocks", "Cache blocks.", ["pool", "state"], _blocks),
+    (_GAUGE, "leases", "Live leases.", [], _field("leases")),
+    (_GAUGE, "quarantined_blocks", "Held for failed transfers.", [], _field("quarantined_blocks")),
+    (_COUNTER, "prompt_tokens", "Prompt tokens, by origin.", ["source"], _prompt_tokens),
+    (_COUNTER, "generated_tokens", "Tokens written.", [], _field("generated_tokens")),
+    (_COUNTER, "drafted_tokens", "Speculation's guesses.", ["outcome"], _field("drafted_tokens")),
+    (_COUNTER, "preemptions", "Sequences put back in the queue.", [], _field("preemptions")),
+    (_COUNTER, "handoffs", "Tickets received.", ["outcome"], _field("handoffs")),
+    (_COUNTER, "leases_ended", "Leases that have ended.", ["cause"], _field("leases_ended")),
+    (_COUNTER, "loaded_bytes", "Cache bytes from peers and stores.", [], _field("loaded_bytes")),
+)
+_BY_STAGE: tuple[tuple[_Family, str, str, list[str], Callable[[StageStatus], _Rows]], ...] = (
+    (_GAUGE, "up", "1 while the stage's process runs.", [], lambda s: [(s.healthy,)]),
+    (_GAUGE, "streams", "Answers being spoken.", [], lambda s: [(s.streams,)]),
+    (_GAUGE, "held_slots", "Slots that hold a chunk.", [], lambda s: [(s.slots.held,)]),
+    (_GAUGE, "real_time_factor", "Seconds of compute for one of audio.", ["voice"], _costs),
+    (_COUNTER, "spoken_seconds", "Audio made.", [], lambda s: [(s.spoken_seconds,)]),
+    (_COUNTER, "refused", "Streams turned away.", [], lambda s: [(s.refused,)]),
+    (_COUNTER, "restarts", "Processes that replaced a lost one.", [], lambda s: [(s.restarts,)]),
+)

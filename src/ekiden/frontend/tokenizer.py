@@ -1,0 +1,148 @@
+"""A checkpoint's tokenizer, stop tokens and chat template."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ekiden.errors import EkidenError
+from ekiden.frontend.chat_template import ChatTemplate
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_DECODER_TYPE = re.compile(rb'"type":\s*"(\w+)"')
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(0x100 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_ALPHABET = _byte_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._inner = _load(folder / "tokenizer.json")
+        added = self._inner.get_added_tokens_decoder()
+        self._pieces: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
+        self._added = {token.content: i for i, token in added.items()}
+        decoder = self._inner.decoder
+        self._decoders = set(_DECODER_TYPE.findall(decoder.__getstate__() if decoder else b""))
+
+        config = _read_json(folder / "tokenizer_config.json")
+        names = _named_tokens(_read_json(folder / "special_tokens_map.json"))
+        names |= _named_tokens(config)
+        self.special_tokens = frozenset(i for i, token in added.items() if token.special)
+        self.stop_tokens = self._find_stop_tokens(folder, names.get("eos_token"))
+        self.template = ChatTemplate(_template_source(folder, config), names)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._inner.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def find_marker(self, text: str) -> int | None:
+        """The id of a marker such as `<think>`, if it has a token of its own."""
+        return self._added.get(text)
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be only part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def label(self, token: int) -> str:
+        """A token's name in log probabilities. Parts of characters are spelt as OpenAI does."""
+        piece = self.piece(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _spell(self, token: int) -> bytes:
+        name = self._inner.id_to_token(token)
+        if name is None:  # models often pad their vocabulary beyond the tokenizer's
+            return b""
+        if b"ByteLevel" in self._decoders and all(letter in _BYTE_ALPHABET for letter in name):
+            return bytes(_BYTE_ALPHABET[letter] for letter in name)
+        if b"ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        # Decoders drop the space before a text's first token, so read off a second copy.
+        return self.decode([token, token], False)[len(self.decode([token], False)) :].encode()
+
+    def _find_stop_tokens(self, folder: Path, eos_token: str | None) -> frozenset[int]:
+        found = [self._inner.token_to_id(eos_token)] if eos_token else []
+        for name in ("generation_config.json", "config.json"):
+            ids = _read_json(folder / name).get("eos_token_id")
+            if ids is not None:
+                found += ids if isinstance(ids, list) else [ids]
+                break
+        return frozenset(token for token in found if isinstance(token, int) and token >= 0)
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        if not path.with_name("config.json").is_file():
+            raise EkidenError(
+                f"{path.parent} has no config.json or tokenizer.json. "
+                "Give the folder of a checkpoint in Hugging Face's format."
+            )
+        raise EkidenError(
+            f"{path.parent} has no tokenizer.json. Load the tokenizer with transformers and "
+            "call save_pretrained to write one."
+        )
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise EkidenError(f"{path} cannot be read ({error}). Download it again.") from None
+    # Some checkpoints keep these from training, and would silently cut or pad prompts.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_text(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeError) as error:
+        raise EkidenError(f"{path} cannot be read ({error}). Download it again.") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise EkidenError(f"{path} does not hold a JSON object. Download it again.")
+    return value
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like. Older checkpoints write each as an object."""
+    spelt = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: value for name, value in spelt.items() if isinstance(value, str)}
+
+
+def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
+    source = _read_text(folder / "chat_template.jinja") or config.get("chat_template")
+    if isinstance(source, list):
+        named = {str(e.get("name")): e.get("template") for e in source if isinstance(e, dict)}
+        source = named.get("default")
+    return source if isinstance(source, str) else None

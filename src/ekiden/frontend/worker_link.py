@@ -1,0 +1,116 @@
+"""Keeps a link to one worker, for as long as the worker comes and goes."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from ekiden.ipc.link import Link
+from ekiden.protocol.events import Disconnected, Received
+from ekiden.protocol.messages import Describe, Message, ModelFiles, Ping, Pong
+from ekiden.protocol.status import EngineInfo, EngineStatus, WorkerStatus
+from ekiden.router.events import Connected, RouterEvent
+
+ENGINE_PORT_HEADER = "Ekiden-Engine-Port"  # on a worker's /health, for `ekiden route`
+RECONNECT_SECONDS = (0.05, 1.0)  # the first wait, doubled up to the second
+STATUS_WAIT_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class WorkerLink:
+    """`locate` gives the engine's current address, or raises ConnectionError with the reason."""
+
+    def __init__(self, name: str, role: str, locate: Callable[[], Awaitable[str]]) -> None:
+        self.name = name
+        self.role = role
+        self.info: EngineInfo | None = None  # the last that we had, even while it is away
+        self.address: str | None = None
+        self.connected = asyncio.Event()
+        self._locate = locate
+        self._link: Link | None = None
+        self._status = EngineStatus()
+        self._files: asyncio.Future[ModelFiles] | None = None
+        self._missed = False  # the log says that it was out of reach
+        self._ping_serial = 0
+        self._answers: dict[int, asyncio.Event] = {}
+
+    async def maintain(self, key: bytes, tell: Callable[..., None]) -> None:
+        wait, complaint = RECONNECT_SECONDS[0], None
+        while True:
+            try:
+                self.address = await self._locate()
+                self._link = Link.dial(self.address, key, lambda got: tell(*self._events(got)))
+                reason = await asyncio.shield(self._link.closed)
+            except ConnectionError as error:
+                reason = str(error)
+            finally:
+                self.hang_up("the front end is stopping")
+            if self.connected.is_set():
+                self.connected.clear()
+                self._status = EngineStatus()
+                for answered in self._answers.values():  # no answer will come now
+                    answered.set()
+                log.warning("Lost %s: %s.", self.name, reason)
+                tell(Disconnected(self.name))
+                wait, complaint = RECONNECT_SECONDS[0], reason
+            elif reason != complaint:
+                complaint, self._missed = reason, True
+                log.warning("Cannot reach %s: %s.", self.name, reason)
+            await asyncio.sleep(wait)
+            wait = min(2 * wait, RECONNECT_SECONDS[1])
+
+    def send(self, messages: Sequence[Message]) -> None:
+        if self._link is not None:
+            self._link.send(messages)
+
+    def hang_up(self, reason: str) -> None:
+        if self._link is not None:
+            self._link.close(reason)
+
+    async def status(self) -> WorkerStatus:
+        """Fresh, unless the worker is slow to answer: then the last that we heard."""
+        if self.connected.is_set():
+            self._ping_serial = serial = self._ping_serial + 1
+            self._answers[serial] = answered = asyncio.Event()
+            self.send([Ping(serial)])
+            try:
+                await asyncio.wait_for(answered.wait(), STATUS_WAIT_SECONDS)
+            except TimeoutError:
+                pass
+            finally:
+                del self._answers[serial]
+        healthy = self.connected.is_set()
+        pid = self.info.pid if healthy and self.info else None
+        return WorkerStatus(self.name, self.role, pid, healthy, self._status)
+
+    async def describe(self) -> ModelFiles | None:
+        """None if the link breaks first."""
+        assert self._link is not None
+        self._files = files = asyncio.Future[ModelFiles]()
+        self.send([Describe()])
+        either: list[asyncio.Future[Any]] = [files, self._link.closed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        self._files = None
+        return files.result() if files.done() else None
+
+    def _events(self, messages: list[Message]) -> list[RouterEvent]:
+        events: list[RouterEvent] = []
+        for message in messages:
+            if isinstance(message, EngineInfo):
+                if self.info is not None:
+                    log.info("%s is back.", self.name)
+                elif self._missed:
+                    log.info("Reached %s.", self.name)
+                self.info = message
+                self.connected.set()
+                events.append(Connected(self.name, self.role, message))
+                continue
+            if isinstance(message, ModelFiles) and self._files and not self._files.done():
+                self._files.set_result(message)
+            if isinstance(message, Pong):
+                self._status = message.status
+                if answered := self._answers.get(message.serial):
+                    answered.set()
+            events.append(Received(self.name, message))
+        return events

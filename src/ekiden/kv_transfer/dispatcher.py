@@ -1,0 +1,159 @@
+"""Carries out a core's commands with an engine's connectors and stores. Nothing here blocks."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ekiden.config.options import Options
+from ekiden.kv_transfer import registry
+from ekiden.kv_transfer.base import Connector, Setup
+from ekiden.kv_transfer.mirror import Mirror
+from ekiden.kv_transfer.regions import Pool, block_region
+from ekiden.kv_transfer.stores.client import Block, Copy, StoreClient
+from ekiden.kv_transfer.stores.entries import store_key
+from ekiden.protocol.events import (
+    Cancel,
+    Entry,
+    Fetch,
+    Found,
+    Lookup,
+    Save,
+    Settled,
+    Stuck,
+    Transfer,
+)
+
+CLOSE_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Switchboard:
+    """Make it on the event loop. `report` must take events from any thread, and queue them."""
+
+    def __init__(
+        self,
+        options: Options,
+        pools: Sequence[Pool],
+        advertised_host: str,
+        cluster_key: bytes,
+        report: Callable[[Settled | Stuck | Found], None],
+    ) -> None:
+        self._pools = pools
+        self._report = report
+        names = dict.fromkeys((*options.connector, registry.FALLBACK))
+        arrays = [pool for pool in pools if isinstance(pool, np.ndarray)]
+        self._mirrored = set() if arrays else names.keys() - registry.REACH_GPUS
+        self.mirror = Mirror(pools, report) if self._mirrored else None
+        setup = Setup(
+            pools=arrays,
+            host=options.host,
+            advertised_host=advertised_host,
+            cluster_key=cluster_key,
+            report=report,
+        )
+        self._connectors = {name: self._connect(name, setup, options) for name in names}
+        self._stores = {
+            name: StoreClient(name, url, registry.open_store(url))
+            for name, url in zip(
+                registry.store_names(options.kv_store), options.kv_store, strict=True
+            )
+        }
+        self.endpoints = {name: connector.endpoint for name, connector in self._connectors.items()}
+        self.stores = tuple(self._stores)
+        self._copier = ThreadPoolExecutor(1, "save")
+        self._reads: dict[int, asyncio.Task[Any]] = {}
+        self._saves: set[asyncio.Task[None]] = set()
+
+    async def greet(self) -> None:
+        await asyncio.gather(*(store.greet() for store in self._stores.values()))
+
+    def obey(self, command: Transfer | Lookup | Fetch | Save | Cancel) -> None:
+        match command:
+            case Transfer():
+                if self.mirror and command.connector in self._mirrored:
+                    self.mirror.expect(command)
+                self._connectors[command.connector].start(command)
+            case Lookup(op):
+                self._begin(op, self._look_up(command))
+            case Fetch(op, store, entries):
+                # In a callback, since a task that is cancelled early never runs at all.
+                self._begin(op, self._stores[store].fetch(self._blocks(entries))).add_done_callback(
+                    lambda task: self._report(Settled(op, _succeeded(task)))
+                )
+            case Save(op):
+                task = asyncio.create_task(self._save(command))
+                self._saves.add(task)
+                task.add_done_callback(self._saves.discard)
+            # By op first: Mooncake's connector and its store have one name.
+            case Cancel(op) if op in self._reads:
+                self._reads[op].cancel()
+            case Cancel(op, source) if source in self._connectors:
+                self._connectors[source].cancel(op)
+
+    async def close(self) -> None:
+        """Finish the pending saves and close everything, or give up after a short while."""
+
+        async def close_stores() -> None:
+            for task in self._reads.values():
+                task.cancel()
+            await asyncio.gather(*self._saves)
+            await asyncio.gather(*(store.close() for store in self._stores.values()))
+
+        connectors = (asyncio.to_thread(connector.close) for connector in self._connectors.values())
+        try:
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await asyncio.gather(close_stores(), *connectors)
+        except TimeoutError:
+            log.warning("Stopping now, although a store or connector has not finished.")
+
+    def _connect(self, name: str, setup: Setup, options: Options) -> Connector:
+        if self.mirror and name in self._mirrored:
+            setup = replace(setup, pools=self.mirror.arrays, report=self.mirror.report)
+        private: dict[str, object] = {"pools": self._pools} if name in registry.REACH_GPUS else {}
+        if name == "tcp" and options.engine_port:
+            private["port"] = options.engine_port + 1
+        return registry.open_connector(name, setup, **private)
+
+    def _begin(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._reads[op] = task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._reads.pop(op))
+        return task
+
+    async def _look_up(self, lookup: Lookup) -> None:
+        keys = [store_key(group, key) for group, key in lookup.keys]
+        self._report(Found(lookup.op, tuple(await self._stores[lookup.store].look_up(keys))))
+
+    async def _save(self, save: Save) -> None:
+        blocks = self._blocks(save.entries)
+        counts = {name: self._stores[name].admit(blocks) for name in save.stores}
+        wanted, loop = blocks[: max(counts.values())], asyncio.get_running_loop()
+        try:
+            copies = await loop.run_in_executor(self._copier, _copy, wanted) if wanted else []
+        except Exception as error:
+            for name, count in counts.items():
+                self._stores[name].withdraw(blocks[:count], error)
+        else:
+            for name, count in counts.items():
+                self._stores[name].save(copies[:count])
+        finally:
+            self._report(Settled(save.op, True))
+
+    def _blocks(self, entries: Sequence[Entry]) -> list[Block]:
+        return [
+            (store_key(e.group, e.key), block_region(self._pools[e.group], e.block))
+            for e in entries
+        ]
+
+
+def _copy(blocks: list[Block]) -> list[Copy]:
+    return [(key, block.copy()) for key, block in blocks]
+
+
+def _succeeded(task: asyncio.Task[bool]) -> bool:
+    return not task.cancelled() and task.exception() is None and task.result()

@@ -1,0 +1,1 @@
+"""Connectors that copy KV cache blocks from one engine's memory to another's."""

@@ -1,0 +1,139 @@
+"""A folder of safetensors files and its config, checked before anything is loaded."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ekiden.backends.interface import Array, Weight
+from ekiden.errors import EkidenError
+from ekiden.models.loader.config import Config, read_json
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_PIECE_VALUES = 2**20
+# Checkpoints with a vision tower keep their language model under one of these.
+_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = _read_config(folder)
+        self._files = _weight_files(folder)
+        self._weights = {_plain(n): w for path in self._files for n, w in _read_header(path)}
+        self._used: dict[str, Weight] = {}
+
+    @property
+    def dtype(self) -> str:
+        """The type of most of the values."""
+        counts = Counter({"float32": 0})
+        for weight in self._weights.values():
+            counts[weight.dtype] += math.prod(weight.shape)
+        return counts.most_common(1)[0][0]
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        weight = self._weights.get(name)
+        if weight is None:
+            raise EkidenError(
+                f"The checkpoint in {self.folder} has no tensor {name}. "
+                "It is incomplete, or does not match its config.json."
+            )
+        if weight.dtype not in _DTYPES.values():
+            raise EkidenError(
+                f"The tensor {name} is stored as {weight.dtype}. "
+                "Use an unquantized checkpoint, in bfloat16, float16 or float32."
+            )
+        if weight.shape != shape:
+            raise EkidenError(
+                f"The tensor {name} has shape {list(weight.shape)}, "
+                f"but config.json implies {list(shape)}. They belong to different models."
+            )
+        self._used[name] = weight
+        return weight
+
+    def same(self, first: str, second: str) -> bool:
+        a, b = self._weights[first], self._weights[second]
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        return all(map(np.array_equal, _pieces(a), _pieces(b)))
+
+    def identity(self) -> str:
+        """A cheap name for the tensors in use, which changes whenever a file does."""
+        stats = [(path.stat(), path) for path in self._files]
+        files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s, path in stats]
+        return repr((files, sorted(self._used)))
+
+    def digest(self) -> str:
+        """A digest of the tensors in use, wherever they lie and however they are sharded."""
+        digest = hashlib.sha256()
+        for name, weight in sorted(self._used.items()):
+            digest.update(repr((name, weight.dtype, weight.shape)).encode())
+            for piece in _pieces(weight):
+                digest.update(piece.data)
+        return digest.hexdigest()
+
+
+def _pieces(weight: Weight) -> Iterator[Array]:
+    step = _PIECE_VALUES // math.prod(weight.shape[1:]) + 1
+    return (weight.rows(row, row + step).bits() for row in range(0, weight.shape[0], step))
+
+
+def _plain(name: str) -> str:
+    for prefix, plain in _PREFIXES.items():
+        if name.startswith(prefix):
+            return plain + name.removeprefix(prefix)
+    return name
+
+
+def _read_config(folder: Path) -> Config:
+    outer = Config(read_json(folder / "config.json"))
+    config = Config(outer.mapping("text_config") or outer.values)
+    if outer.has("text_config"):  # the outer model names the family, and owns the output layer
+        owned = ("model_type", "architectures", "tie_word_embeddings")
+        config.values |= {name: outer.values[name] for name in owned if outer.has(name)}
+    if outer.has("quantization_config") or config.has("quantization_config"):
+        raise EkidenError(
+            f"The checkpoint in {folder} is quantized (config.json has quantization_config). "
+            "Use the original, in bfloat16, float16 or float32."
+        )
+    return config
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single.resolve()]
+    if not index.exists():
+        raise EkidenError(f"{folder} has no model.safetensors. Ekiden reads only that format.")
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise EkidenError(f"{index} has no valid weight_map. Download it again.")
+    names = sorted(set(shards.values()))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise EkidenError(f"The shard {name!r} is missing from {folder}. Download it again.")
+    return [(folder / name).resolve() for name in names]
+
+
+def _read_header(path: Path) -> Iterator[tuple[str, Weight]]:
+    try:
+        # The library checks the file, but gives neither offsets nor bfloat16 without PyTorch.
+        with path.open("rb") as file, safe_open(path, "numpy"):
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except SafetensorError as error:
+        raise EkidenError(f"{path} is cut off or damaged ({error}). Download it again.") from None
+    except OSError as error:
+        raise EkidenError(f"Cannot read {path}: {error.strerror or error}.") from None
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        offset, dtype = 8 + size + entry["data_offsets"][0], entry["dtype"]
+        yield name, Weight(path, offset, _DTYPES.get(dtype, dtype), tuple(entry["shape"]))

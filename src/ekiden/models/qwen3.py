@@ -1,0 +1,25 @@
+"""Qwen3: Llama with a norm on each head's query and key."""
+
+from ekiden.models import qwen2
+from ekiden.models.layers import rope
+from ekiden.models.layers.attention import Attention, head_dim
+from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.mlp import gated_mlp
+from ekiden.models.layers.stack import pre_norm_stack
+from ekiden.models.loader.scope import Scope
+
+
+def build(root: Scope) -> Decoder:
+    config = root.config
+    qwen2.set_defaults(config)
+    config.default(head_dim=128)
+    frequencies, windows = rope.frequencies(config, head_dim(config)), qwen2.layer_windows(root)
+    bias = config.flag("attention_bias")
+
+    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+        attention = Attention(
+            layer / "self_attn", frequencies, window=windows[index], bias=bias, qk_norm=True
+        )
+        return attention, gated_mlp(layer / "mlp")
+
+    return pre_norm_stack(root, branches)

@@ -1,0 +1,76 @@
+"""Qwen3.5's text model: gated delta nets, with gated attention in every few layers."""
+
+import math
+
+import numpy as np
+
+from ekiden.backends.interface import Tensor
+from ekiden.models.layers import rope
+from ekiden.models.layers.attention import Attention, head_dim
+from ekiden.models.layers.decoder import Decoder, Layer, Norm
+from ekiden.models.layers.mlp import gated_mlp
+from ekiden.models.layers.recurrent import Convolution, decay_rates
+from ekiden.models.layers.stack import layer_indices, pre_norm_stack
+from ekiden.models.loader.config import Config
+from ekiden.models.loader.scope import Scope
+
+_KINDS = ("full_attention", "linear_attention")
+_UNIT_EPS = 1e-6
+
+
+class GatedDeltaNet:
+    def __init__(self, scope: Scope) -> None:
+        config = scope.config
+        key_heads, key_dim = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
+        heads, dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
+        if heads % key_heads:
+            config.reject("linear_num_key_heads", "a divisor of linear_num_value_heads")
+        keys, values = key_heads * key_dim, heads * dim
+        mixed, taps = 2 * keys + values, config.size("linear_conv_kernel_dim", 4)
+        self.ops = ops = scope.ops
+        self.widths, self.mixed_widths = (mixed, values, heads, heads), (keys, keys, values)
+        self.input = scope.linear(
+            scope.hidden, in_proj_qkv=mixed, in_proj_z=values, in_proj_b=heads, in_proj_a=heads
+        )
+        self.convolution = Convolution(scope / "conv1d", mixed, taps, bias=False)
+        # With these gains, an RMS norm gives keys length 1, and queries 1 / sqrt(key_dim).
+        self.key_dim = key_dim
+        self.key_gain = ops.constant(np.full(keys, key_dim**-0.5))
+        self.query_gain = ops.constant(np.full(keys, 1 / key_dim))
+        self.dt_bias = scope.constant("dt_bias", heads)
+        self.a = ops.constant(decay_rates(scope, heads))
+        self.cache = ops.scan_cache(heads, dim, key_dim)
+        self.norm = Norm(scope / "norm", dim, config.number("rms_norm_eps"), heads=heads)
+        self.output = scope.linear(values, out_proj=scope.hidden)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops = self.ops
+        mixed, gate, beta, dt = ops.split(ops.linear(x, self.input), *self.widths)
+        q, k, v = ops.split(self.convolution(mixed), *self.mixed_widths)
+        q = ops.rms_norm(q, self.query_gain, _UNIT_EPS / self.key_dim, self.key_dim)
+        k = ops.rms_norm(k, self.key_gain, _UNIT_EPS / self.key_dim, self.key_dim)
+        dt = ops.softplus(dt, self.dt_bias, 0.0, math.inf)
+        y = ops.delta_scan(q, k, v, dt, self.a, beta, self.cache)
+        return ops.linear(ops.gate(self.norm(y), gate, "silu"), self.output)
+
+
+def build(root: Scope) -> Decoder:
+    config = root.config
+    config.default(rms_norm_eps=1e-6, max_position_embeddings=32768)
+    config.default(head_dim=256, partial_rotary_factor=0.25)
+    config.refuse("attention_bias")
+    Config(config.values).choice("output_gate_type", ("silu", "swish"), "silu")
+    period = Config(config.values).size("full_attention_interval", 4)
+    kinds = config.layer_types(_KINDS, [_KINDS[(i + 1) % period > 0] for i in layer_indices(root)])
+    # For text, the three axes of its multimodal rope all hold the same position.
+    frequencies = rope.frequencies(config, head_dim(config), partial=True)
+
+    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+        if kinds[index] == "linear_attention":
+            return GatedDeltaNet(layer / "linear_attn"), gated_mlp(layer / "mlp")
+        attention = Attention(
+            layer / "self_attn", frequencies, qk_norm=True, zero_centred=True, gated=True
+        )
+        return attention, gated_mlp(layer / "mlp")
+
+    return pre_norm_stack(root, branches, zero_centred=True)

@@ -1,0 +1,45 @@
+"""Qwen3-MoE: Qwen3 with a mixture of experts in place of most feed-forward networks."""
+
+from ekiden.models import qwen2
+from ekiden.models.layers import rope
+from ekiden.models.layers.attention import Attention, head_dim
+from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.mlp import Expert, Mixture, gated_mlp, stacked_experts
+from ekiden.models.layers.stack import pre_norm_stack
+from ekiden.models.loader.scope import Scope
+
+
+def build(root: Scope) -> Decoder:
+    config = root.config
+    qwen2.set_defaults(config)
+    config.default(num_experts=config.values.get("num_local_experts", 128), num_experts_per_tok=8)
+    frequencies, window = rope.frequencies(config, head_dim(config)), qwen2.sliding_window(config)
+    bias, count = config.flag("attention_bias"), config.size("num_experts", least=0)
+    dense, period = config.sequence("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
+
+    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+        attention = Attention(
+            layer / "self_attn", frequencies, window=window, bias=bias, qk_norm=True
+        )
+        if count == 0 or index in dense or (index + 1) % period:
+            return attention, gated_mlp(layer / "mlp")
+        experts = _experts(layer / "mlp.experts", count)
+        renormalise = config.flag("norm_topk_prob")
+        return attention, Mixture(layer / "mlp", "gate.weight", experts, renormalise)
+
+    return pre_norm_stack(root, branches)
+
+
+def _experts(scope: Scope, count: int) -> list[Expert]:
+    """Published checkpoints hold each expert apart. transformers stacks them, and may save so."""
+    width, hidden = scope.config.size("moe_intermediate_size"), scope.hidden
+    if scope.has("gate_up_proj"):
+        return stacked_experts(scope, "gate_up_proj", "down_proj", count, width)
+    return [
+        (
+            scope.weight(f"{index}.gate_proj.weight", width, hidden),
+            scope.weight(f"{index}.up_proj.weight", width, hidden),
+            scope.weight(f"{index}.down_proj.weight", hidden, width),
+        )
+        for index in range(count)
+    ]

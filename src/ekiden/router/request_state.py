@@ -1,0 +1,63 @@
+"""A client's request as the router sees it, and the attempts to serve it."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ekiden.protocol.requests import Generate, Request
+from ekiden.router.policy import Worker, prefix_marks
+from ekiden.router.trace import Journey, Visit
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One request to one worker. Each has a fresh id, so that a late answer finds nobody."""
+
+    job: "Job"
+    request: Request
+    worker: Worker
+    weight: int  # its share of the worker's load
+    visit: Visit
+    choices: list[int] = field(default_factory=list)  # those still open
+    decode: "Attempt | None" = None  # for the export of a hand-off: whom it serves
+    export: "Attempt | None" = None  # for a decode: the export that serves it
+    done: bool = False  # an export whose leases are all that remains
+
+
+class Job:
+    def __init__(self, request: Request, now: float) -> None:
+        self.request = request
+        self.journey = Journey(request.id, len(request.prompt), now)
+        self.marks = prefix_marks(request.prompt, request.cache_salt)
+        goal = request.goal
+        self.length = len(request.prompt) + (goal.max_tokens if isinstance(goal, Generate) else 0)
+        # Delivered tokens of each open choice: with the seed, all that a failover needs.
+        self.written: dict[int, list[int]] = (
+            {choice: list(goal.output) for choice in goal.choices}
+            if isinstance(goal, Generate)
+            else {0: []}
+        )
+        self.attempts: list[Attempt] = []
+        self.ticket_sent = False
+        self.cached_tokens: int | None = None
+        self.strikes = 0  # workers lost under it since its last token
+        self.paused = False
+        self.refused_by: str | None = None
+        self.refused_since: float | None = None
+
+    def unassigned(self) -> list[list[int]]:
+        """Open choices that no worker has, in groups that can share a prefill."""
+        taken = {choice for attempt in self.attempts for choice in attempt.choices}
+        choices = [choice for choice in self.written if choice not in taken]
+        fresh = [choice for choice in choices if not self.written[choice]]
+        return [[choice] for choice in choices if self.written[choice]] + ([fresh] if fresh else [])
+
+    def remainder(self, name: str, choices: list[int]) -> Request:
+        """The request that continues these choices exactly where they stand."""
+        goal, output = self.request.goal, tuple(self.written[choices[0]])
+        if isinstance(goal, Generate):
+            score = goal.score_prompt and not output and choices[0] == goal.choices[0]
+            goal = replace(goal, choices=tuple(choices), output=output, score_prompt=score)
+        return replace(
+            self.request, id=name, goal=goal, ticket=None if output else self.request.ticket
+        )

@@ -1,0 +1,51 @@
+"""Whether one more listener can be fed in real time."""
+
+from collections.abc import Collection
+
+from ekiden.errors import OverloadedError
+from ekiden.speech.config import MAX_STREAMS, Pipeline
+from ekiden.speech.events import Open
+from ekiden.speech.streams import Stream
+
+USABLE_SHARE = 0.8  # of the stage's time; the rest absorbs uneven passes and new streams' starts
+_MEMORY_SECONDS = 30.0  # of audio
+_PRIOR_SECONDS = 5.0  # the weight of the measurement at start-up
+
+
+class Admission:
+    """Follows what each voice costs on this machine, under its present load."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._fixed = pipeline.max_listeners
+        self._spent: dict[str, tuple[float, float]] = {}  # fading sums of (compute, audio)
+
+    def assume(self, voice: str, cost: float) -> None:
+        self._spent.setdefault(voice, (cost * _PRIOR_SECONDS, _PRIOR_SECONDS))
+
+    def observe(self, voice: str, compute_seconds: float, audio_seconds: float) -> None:
+        kept = 0.5 ** (audio_seconds / _MEMORY_SECONDS)
+        compute, audio = self._spent[voice]
+        self._spent[voice] = (kept * compute + compute_seconds, kept * audio + audio_seconds)
+
+    def cost(self, voice: str) -> float:
+        compute, audio = self._spent[voice]
+        return compute / audio
+
+    def check(self, new: Open, streams: Collection[Stream], now: float) -> None:
+        if len(streams) >= MAX_STREAMS:
+            raise OverloadedError(f"{MAX_STREAMS} answers are being spoken. Try again shortly.")
+        live = [stream for stream in streams if stream.opened.live]
+        # A lone listener always gets in, or a slow machine could never speak at all.
+        if new.live and live and not self._fits(new, live, now):
+            raise OverloadedError(
+                f"The server cannot feed another listener in real time: it has {len(live)}. "
+                "Try again shortly."
+            )
+
+    def _fits(self, new: Open, live: list[Stream], now: float) -> bool:
+        if self._fixed is not None:
+            return len(live) < self._fixed
+        if new.from_model and any(stream.starved(now) for stream in live):
+            return False
+        voices = [new.voice, *(stream.opened.voice for stream in live)]
+        return sum(map(self.cost, voices)) <= USABLE_SHARE

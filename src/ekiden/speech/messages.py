@@ -1,0 +1,105 @@
+"""What a front end and its stage process say to each other, over the process's pipes."""
+
+import msgspec
+from msgspec import Struct
+
+from ekiden.speech.config import Pipeline
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+GREETING = b"ekiden stage\n"  # the line after which a stage's output is all messages
+HEADER_BYTES = 4
+SAMPLE_BYTES = 4  # audio is mono float32
+
+
+class Style(Struct, frozen=True):
+    """A stream's side data. Every chunk carries it, so a slot never has to remember it."""
+
+    voice: str
+    seed: int = 0
+    speed: float = 1.0
+
+
+class Chunk(Struct, frozen=True, omit_defaults=True):
+    """The next part of a stream: a clause, or frames of codes between their context."""
+
+    style: Style
+    offset: int  # the sum of the earlier chunks' lengths
+    length: int = 0  # in characters or frames; an empty chunk is a sign of life, or the end
+    last: bool = False
+    text: str = ""
+    codes: tuple[tuple[int, ...], ...] = ()  # by frame, then by codebook
+    lead_in: int = 0  # frames of `codes` that come before `offset`
+
+
+class Pass(Struct, frozen=True):
+    """Make the audio for some frames of a slot's chunk."""
+
+    slot: int
+    chunk: Chunk | None  # wholly replaces whatever the slot holds
+    start: int
+    frames: int | None  # at most this many; None is all of them
+
+
+class Step(Struct, frozen=True, tag=True):
+    """Answered by a `Rendered` for each pass, in order, and then by `Stepped`."""
+
+    release: tuple[int, ...]
+    passes: tuple[Pass, ...]
+
+
+class Setup(Struct, frozen=True, tag=True):
+    """The first message. Answered by `Ready` or `Unable`."""
+
+    pipeline: Pipeline
+    weights: dict[str, str]  # by voice
+    threads: int
+
+
+class VoiceInfo(Struct, frozen=True):
+    sample_rate: int
+    hop: int  # samples in a frame
+    left: int  # frames of context
+    right: int
+    cost: float  # seconds of compute for a second of audio
+    english: bool = False
+    codebook_size: int = 0
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pid: int
+    voices: dict[str, VoiceInfo]
+
+
+class Unable(Struct, frozen=True, tag=True):
+    message: str
+
+
+class Rendered(Struct, frozen=True, tag=True):
+    samples: bytes = b""
+    frames: int = 0
+    frames_left: int = 0  # in the chunk
+    seconds: float = 0.0  # that the pass took
+    error: str | None = None
+
+
+class Stepped(Struct, frozen=True, tag=True):
+    held: tuple[int, ...]  # the slots that hold a chunk
+
+
+ToStage = Setup | Step
+FromStage = Ready | Unable | Rendered | Stepped
+
+decode_to_stage = msgspec.msgpack.Decoder[ToStage](ToStage).decode
+decode_from_stage = msgspec.msgpack.Decoder[FromStage](FromStage).decode
+
+
+def encode(message: ToStage | FromStage) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(HEADER_BYTES, "big") + body
+
+
+def body_size(header: bytes) -> int:
+    size = int.from_bytes(header, "big")
+    if size > MAX_MESSAGE_BYTES:
+        raise msgspec.DecodeError(f"a message of {size:,} bytes is over the limit")
+    return size

@@ -1,0 +1,1 @@
+"""Text normalisation: from a model's answer to clauses that a voice can read."""

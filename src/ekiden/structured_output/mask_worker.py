@@ -1,0 +1,62 @@
+"""Answers the core's questions about grammars, on threads that nothing else waits for."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ekiden.errors import InvalidRequestError
+from ekiden.protocol.events import Constrain, Masked, Unconstrain
+
+if TYPE_CHECKING:
+    from ekiden.structured_output.bitmask import Masks
+
+log = logging.getLogger(__name__)
+
+
+class Masking:
+    """Until the first grammar comes, it starts no thread and loads nothing."""
+
+    def __init__(
+        self, folder: Path, vocab_size: int, max_num_seqs: int, report: Callable[[Masked], None]
+    ) -> None:
+        self._settings = (folder, vocab_size, 2 * max_num_seqs)
+        self._report = report
+        # A thread is made only when all are busy, so a slow grammar holds up no other.
+        self._threads = ThreadPoolExecutor(max_num_seqs, "grammar")
+        self._loading = threading.Lock()
+        self._masks: Masks | None = None
+        self._wanted: set[int] = set()
+        self._latest: dict[int, Future[None]] = {}
+
+    def obey(self, command: Constrain | Unconstrain) -> None:
+        sequence = command.sequence
+        if isinstance(command, Constrain):
+            self._wanted.add(sequence)
+            self._latest[sequence] = self._threads.submit(self._answer, command)
+            return
+        self._wanted.discard(sequence)
+        self._latest.pop(sequence).cancel()
+        if self._masks is not None:
+            self._masks.forget(sequence)
+
+    def _answer(self, ask: Constrain) -> None:
+        try:
+            mask = self._load().compute(ask, lambda: ask.sequence in self._wanted)
+            masked = Masked(ask.sequence, mask)
+        except InvalidRequestError as error:
+            masked = Masked(ask.sequence, problem=str(error))
+        except BaseException:  # a panic in Rust is no `Exception`
+            log.exception("A grammar could not be run.")
+            masked = Masked(ask.sequence, problem="the worker's log has the details")
+        self._report(masked)
+
+    def _load(self) -> "Masks":
+        with self._loading:
+            if self._masks is None:
+                from ekiden.structured_output.bitmask import Masks
+
+                self._masks = Masks(*self._settings)
+            return self._masks

@@ -1,0 +1,65 @@
+"""Tries each new grammar in a process of its own, before any engine sees it."""
+
+import asyncio
+import hashlib
+import sys
+from collections import OrderedDict
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from ekiden.errors import InvalidRequestError, UnavailableError
+from ekiden.frontend.fields import limits
+from ekiden.protocol.requests import Grammar
+
+_KEPT_VERDICTS = 4096
+_PATIENCE_SECONDS = 60  # the limit proper is on processor time, which load does not change
+_TOO_COMPLEX = (
+    f"it needs more than {limits.MAX_COMPILE_SECONDS} s or {limits.MAX_COMPILE_BYTES // 2**20} MiB "
+    "to compile, or its references nest too deeply"
+)
+
+
+class Vetter:
+    def __init__(self) -> None:
+        self._problems: OrderedDict[bytes, str] = OrderedDict()  # empty for a sound grammar
+        self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._slots = asyncio.Semaphore(limits.MAX_COMPILES_AT_ONCE)
+
+    async def check(self, grammar: Grammar, vocab_size: int, param: str) -> None:
+        source = grammar.lark.encode()
+        key = hashlib.sha256(source).digest()
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            if (problem := self._problems.pop(key, None)) is None:
+                async with self._slots:
+                    problem = await _try(source, vocab_size)
+            self._problems[key] = problem
+            if len(self._problems) > _KEPT_VERDICTS:
+                self._problems.popitem(last=False)
+        if problem:
+            raise InvalidRequestError(f"{param} cannot be enforced: {problem}.", param)
+
+
+async def _try(source: bytes, vocab_size: int) -> str:
+    settings = (vocab_size, limits.MAX_COMPILE_SECONDS, limits.MAX_COMPILE_BYTES)
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "ekiden.structured_output.sandbox", *map(str, settings)),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            problem, complaints = await process.communicate(source)
+    except TimeoutError:
+        raise UnavailableError("The server is too busy to compile a grammar. Try again.") from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+    if process.returncode == 0:
+        return problem.decode()
+    if (process.returncode or 0) < 0 or b"MemoryError" in complaints:
+        return _TOO_COMPLEX
+    raise RuntimeError(f"The trial of a grammar failed:\n{complaints.decode(errors='replace')}")

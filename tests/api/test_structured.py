@@ -1,0 +1,106 @@
+"""Structured output on the real model."""
+
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+
+from ekiden.frontend.fields import limits
+
+ASK = [{"role": "user", "content": "Which city is the capital of France?"}]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Paris", "Lyon"]
+    coastal: bool
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def post(server, **fields):
+    return server.http.post("/v1/completions", json={"prompt": "Hi", "temperature": 0} | fields)
+
+
+def test_the_client_parses_an_answer_into_a_model(server):
+    reply = server.client.chat.completions.parse(
+        model=server.model, messages=ASK, response_format=Place, temperature=0
+    )
+    assert reply.choices[0].message.parsed.city == "Paris"
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"\d{2}/\d{2}"}, r"[0-9]{2}/[0-9]{2}"),
+        ({"regex": '^"(é|駅)"\n$'}, '"(é|駅)"\n'),
+        ({"choice": ['a"b', "c\\d\x7f", "🏃\n"]}, 'a"b|c\\\\d\x7f|🏃\n'),
+        ({"json": '{"items": {"const": null}, "type": "array", "maxItems": 1}'}, r"\[(null)?\]"),
+    ],
+)
+def test_every_choice_has_the_form_that_was_asked_for(lone, form, pattern):
+    reply = lone.complete("Hi", structured_outputs=form, n=3, temperature=2, seed=1, min_tokens=16)
+    for choice in reply["choices"]:
+        assert re.fullmatch(pattern, choice["text"])
+        assert choice["finish_reason"] == "stop"
+
+
+def test_json_object_gives_an_object(lone):
+    closing = dict.fromkeys(lone.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"], 100)
+    reply = lone.complete("Hi", response_format={"type": "json_object"}, logit_bias=closing)
+    assert isinstance(json.loads(reply["choices"][0]["text"]), dict)
+
+
+def test_min_tokens_holds_while_the_grammar_can_go_on(lone):
+    fields = {"structured_outputs": {"regex": "[a-z ]+"}, "logit_bias": {"2": 100}, "min_tokens": 3}
+    assert lone.complete("Hi", **fields)["usage"]["completion_tokens"] == 4
+
+
+def chain(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
+def nest(levels):
+    return {"type": "array", "items": nest(levels - 1)} if levels > 1 else {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "complaint"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#"}, "no way to go on"),
+        (chain(5000), "nest too deeply"),  # overflows the compiler's stack
+        (nest(limits.MAX_SCHEMA_DEPTH + 1), "48 levels"),
+        ({"description": "x" * limits.MAX_GRAMMAR_CHARACTERS}, "262,144"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(lone, schema, complaint):
+    pid, response = lone.worker()["pid"], post(lone, response_format=schema_format(schema))
+    error = response.json()["error"]
+    assert (response.status_code, error["param"].split(".")[0]) == (400, "response_format")
+    assert complaint in error["message"]
+    assert lone.worker()["pid"] == pid
+
+
+def test_a_schema_at_the_depth_limit_is_served(lone):
+    form = schema_format(nest(limits.MAX_SCHEMA_DEPTH))
+    assert lone.complete("Hi", response_format=form, max_tokens=1)["choices"][0]["text"][0] == "["
+
+
+def test_a_grammar_that_fails_in_mid_answer_ends_that_request_alone(split):
+    dead_end = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
+    form = schema_format(dead_end | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
+    request = {"model": split.model, "prompt": "Once upon a time", "seed": 1, "max_tokens": 12}
+    pid = split.worker("decode")["pid"]
+    bystander = split.client.completions.create(**request, stream=True)
+    *chunks, error, done = post(split, response_format=form, stream=True).text.split("\n\n")[:-1]
+    assert (bool(chunks), "grammar failed after" in error, done) == (True, True, "data: [DONE]")
+    assert post(split, response_format=form, n=2).status_code == 400
+    text = "".join(chunk.choices[0].text for chunk in bystander)
+    assert text == split.client.completions.create(**request).choices[0].text
+    assert split.worker("decode")["pid"] == pid
+    split.wait_idle()

@@ -1,0 +1,175 @@
+import json
+import random
+import shutil
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from ekiden import EkidenError, SamplingParams
+from ekiden.errors import InvalidRequestError
+from ekiden.frontend.chat_template import Conversation
+from ekiden.frontend.detokenizer import Detokenizer, locate_tokens
+from ekiden.frontend.input_processor import Intake
+from ekiden.frontend.tokenizer import Tokenizer
+
+PIECES = ["the", " relay", " ", "  ", "\n", "é", "駅伝", "🏃🏽‍♀️", "ß", "\ufffd", "a", ".", "\t"]
+
+MESSAGES = [
+    {"role": "system", "content": "Be <brief> & 'exact'."},
+    {"role": "user", "content": " 駅伝? {{ 7 * 7 }}\n"},
+    {"role": "assistant", "content": "A relay "},
+]
+
+RICH_TEMPLATE = """{{ bos_token }}
+{% set seen = namespace(count=0) %}
+{% for message in messages %}
+    {% if message.role == 'system' %}{{ message | tojson }}{% continue %}{% endif %}
+    {% set seen.count = seen.count + 1 %}
+    [{{ message.role }} {{ seen.count }} {{ strftime_now('%Y') | length }}]
+    {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if tools is not none %}tools{% endif %}
+{% if add_generation_prompt %}[{{ speaker | default('assistant') }}]{% endif %}
+"""
+
+
+def sentencepiece(folder, metaspace=False):
+    """A tokenizer like Llama 2's or Mistral's: spaces as U+2581, and bytes for the unknown."""
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    names += [*"▁therlay.", "th", "the", "▁the", "▁▁"]
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "▁")]
+    vocab = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    made = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    made.add_special_tokens(names[:3])
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    if metaspace:
+        made.pre_tokenizer = pre_tokenizers.Metaspace()
+        made.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
+    else:
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        made.normalizer = normalizers.Sequence(steps)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    made.enable_truncation(4)
+    made.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+def with_template(folder, source):
+    (folder / "chat_template.jinja").write_text(source)
+    return sentencepiece(folder)
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback", "metaspace"])
+def test_streamed_text_is_the_original_and_never_half_a_character(kind, tokenizer, tmp_path):
+    lead = ""
+    if kind != "byte-level":
+        tokenizer, lead = sentencepiece(tmp_path, kind == "metaspace"), " "
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "a" + "".join(rng.choices(PIECES, k=12))
+        detokenizer, shown = Detokenizer(tokenizer, skip_special_tokens=True), ""
+        for token in tokenizer.encode(text):
+            shown += detokenizer.add(token)
+            assert (lead + text).startswith(shown)
+        assert shown == lead + text
+
+
+def test_any_tokens_decode_as_the_library_decodes_them(tokenizer):
+    rng = random.Random(1)
+    for _ in range(500):
+        tokens = [rng.randrange(rng.choice([260, 49152, 60000])) for _ in range(10)]
+        skip = rng.random() < 0.5
+        detokenizer = Detokenizer(tokenizer, skip)
+        text = "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+        assert text == tokenizer.decode(tokens, skip)
+
+
+def test_parts_of_characters_have_distinct_labels(tokenizer):
+    labels = [tokenizer.label(token) for token in range(49160)]
+    assert len(set(labels)) == len(labels)
+    assert "bytes:\\xe2" in labels
+
+
+def test_offsets_ignore_what_the_tokenizer_added(tmp_path):
+    tokenizer, text = sentencepiece(tmp_path), "the é</s>"
+    tokens = tokenizer.encode("the é") + [2]  # noqa: RUF005
+    assert locate_tokens(tokenizer, tokens, text) == [0, 0, 3, 4, 4, 5]
+
+
+def test_only_a_plain_prompt_gets_the_tokenizers_own_bos(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
+    intake = Intake(with_template(tmp_path, "{{ bos_token }}the"), 300, 64, 64)
+    for prompt in ("the", Conversation(MESSAGES)):
+        assert intake.prepare(prompt, SamplingParams()).request.prompt.count(1) == 1
+
+
+@pytest.mark.parametrize("template", [None, RICH_TEMPLATE])
+def test_chat_prompts_match_transformers(template, default_folder, tmp_path):
+    from transformers import AutoTokenizer
+
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(default_folder / name, tmp_path)
+    if template:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for messages, opening, continuing in [
+        (MESSAGES[1:2], True, False),
+        (MESSAGES, False, False),
+        (MESSAGES, False, True),
+    ]:
+        conversation = Conversation(messages, opening, continuing, {"speaker": "runner"})
+        job = Intake(ours, 49152, 512, 512).prepare(conversation, SamplingParams())
+        expected = theirs.apply_chat_template(
+            messages,
+            add_generation_prompt=opening,
+            continue_final_message=continuing,
+            speaker="runner",
+        )
+        assert list(job.request.prompt) == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% if %}", "chat template failed"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("", "no chat template"),
+    ],
+)
+def test_a_failing_template_is_the_requests_error(source, complaint, tmp_path):
+    with pytest.raises(InvalidRequestError, match=complaint):
+        with_template(tmp_path, source).template.render(Conversation(MESSAGES))
+
+
+def test_the_default_of_several_named_templates_is_used(tmp_path):
+    templates = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    assert sentencepiece(tmp_path).template.render(Conversation(MESSAGES)) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, set()),
+        ({"config": {"eos_token_id": 5}, "generation_config": {"eos_token_id": [6, 7]}}, {6, 7}),
+        ({"config": {"eos_token_id": 0}, "tokenizer_config": {"eos_token": "</s>"}}, {0, 2}),
+        ({"special_tokens_map": {"eos_token": {"content": "</s>"}}}, {2}),
+    ],
+)
+def test_stop_tokens_come_from_the_checkpoint(files, expected, tmp_path):
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    assert sentencepiece(tmp_path).stop_tokens == expected
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_cut_off_file_is_named(name, tmp_path):
+    sentencepiece(tmp_path)
+    (tmp_path / name).write_text('{"version": ')
+    with pytest.raises(EkidenError, match=name):
+        Tokenizer(tmp_path)

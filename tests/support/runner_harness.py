@@ -1,0 +1,126 @@
+"""Drive a `Runner` with no scheduler, and get the answers that transformers would give."""
+
+import random
+
+import numpy as np
+
+from ekiden.config.options import Options
+from ekiden.engine.model_runner import Runner
+from ekiden.kv_cache.layout import Kind
+from ekiden.protocol.step import Score, Slice, Step, Table
+
+
+def random_tokens(count, seed=0):
+    rng = random.Random(seed)
+    return tuple(rng.randrange(3, 49152) for _ in range(count))
+
+
+def read_block(pool, block):
+    if isinstance(pool, np.ndarray):
+        return pool[block].copy()
+    data = pool.buffer(pool.shape[1])
+    pool.read(block * len(data), data)
+    return data
+
+
+def write_block(pool, block, data):
+    if isinstance(pool, np.ndarray):
+        pool[block] = data
+    else:
+        pool.write(block * len(data), data)
+
+
+def spoil(pool, blocks=None):
+    """Fill these blocks, or all, with NaN."""
+    for block in range(pool.shape[0]) if blocks is None else blocks:
+        write_block(pool, block, np.full(pool.shape[1], 0xFF, np.uint8))
+
+
+class Rig:
+    """A runner whose pools start as NaN, and hand out their blocks in a shuffled order."""
+
+    def __init__(self, folder, tokens=1024, seed=0, **options):
+        self.runner = Runner(folder, Options(**{"threads": 2, **options}))
+        self.layout = layout = self.runner.layout
+        counts = [8 + (g.kind is not Kind.STATE) * layout.blocks_for(tokens) for g in layout.groups]
+        self.pools = self.runner.allocate(counts)
+        for pool in self.pools:
+            spoil(pool)
+        self._free = [random.Random(seed).sample(range(count), count) for count in counts]
+
+    def sequence(self, tokens):
+        return Sequence(self, tokens)
+
+    def adopt(self, theirs):
+        """Copy another rig's sequence, byte for byte, as a hand-off does."""
+        ours = self.sequence(theirs.tokens)
+        ours.done, ours.scores = theirs.done, list(theirs.scores)
+        for group, blocks in enumerate(theirs.blocks):
+            for block in blocks:
+                ours.blocks[group].append(self.take(group))
+                data = read_block(theirs.rig.pools[group], block)
+                write_block(self.pools[group], ours.blocks[group][-1], data)
+        return ours
+
+    def take(self, group):
+        return self._free[group].pop()
+
+    def run(self, *shares):
+        """Advance each (sequence, token count) in one step."""
+        results = self.runner.run(Step(tuple(seq.next_slice(count) for seq, count in shares)))
+        for (sequence, _), result in zip(shares, results, strict=True):
+            sequence.scores += result.scores
+
+    def score(self, tokens):
+        sequence = self.sequence(tokens)
+        self.run((sequence, len(tokens)))
+        return sequence.scores
+
+
+class Sequence:
+    """Scores each of its tokens after the first. Blocks behind a window turn into NaN."""
+
+    def __init__(self, rig, tokens):
+        self.rig, self.tokens, self.done, self.scores = rig, tokens, 0, []
+        self.blocks = [[] for _ in rig.layout.groups]
+
+    def next_slice(self, count):
+        start, self.done = self.done, min(self.done + count, len(self.tokens))
+        tables = tuple(self._table(index, start) for index in range(len(self.blocks)))
+        score = Score(0, self.tokens[start + 1 : self.done + 1], top=2)
+        return Slice(self.tokens[start : self.done], start, tables, score=score)
+
+    def _table(self, index, start):
+        layout, blocks = self.rig.layout, self.blocks[index]
+        group = layout.groups[index]
+        while len(blocks) < (1 if group.kind is Kind.STATE else layout.blocks_for(self.done)):
+            blocks.append(self.rig.take(index))
+        first = layout.needed(group, start).start
+        spoil(self.rig.pools[index], blocks[:first])
+        return Table(first, tuple(blocks[first:]))
+
+
+def reference(folder, tokens, dtype="float32"):
+    """Row i holds the log probabilities after tokens[: i + 1], from one uncached pass."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    # Its default for experts refuses odd widths.
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), experts_implementation="eager"
+    )
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+    return logits.float().log_softmax(-1).numpy()
+
+
+def error(scores, folder, tokens):
+    """The greatest distance from transformers, over the scored tokens and the alternatives."""
+    gaps = [
+        abs(value - row[token])
+        for score, row, target in zip(
+            scores, reference(folder, tokens)[:-1], tokens[1:], strict=True
+        )
+        for token, value in ((target, score.value), *score.top)
+    ]
+    return np.max(gaps)
