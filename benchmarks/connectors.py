@@ -64,7 +64,7 @@ def bare_socket(stack: ExitStack) -> Callable[[], float]:
     return copy
 
 
-def scattered(bench: _harness.Bench, peer: _harness.Peer, theirs: np.ndarray) -> float:
+def scattered(bench: _harness.Harness, peer: _harness.Peer, theirs: np.ndarray) -> float:
     remote, local = (random.sample(range(len(theirs)), BLOCKS) for _ in range(2))
     start = time.perf_counter()
     ok = bench.succeeds(bench.start(peer.endpoint, [Span(1, tuple(remote), tuple(local))]))
@@ -81,7 +81,7 @@ def bandwidth() -> None:
         ways = {"bare socket": bare_socket(stack)}
         for label, (name, env) in CONNECTORS.items():
             os.environ |= env
-            bench = stack.enter_context(_harness.Bench(name))
+            bench = stack.enter_context(_harness.Harness(name))
             peer = bench.new_peer()
             ways[label] = partial(scattered, bench, peer, _harness.contents(peer.seed)[1])
         turns = [[copy() for copy in ways.values()] for _ in range(TURNS + 1)][1:]

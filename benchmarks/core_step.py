@@ -4,13 +4,13 @@ import random
 import statistics
 import time
 
-from ekiden.core.context import Config
-from ekiden.core.engine_core import Core
+from ekiden.core.context import CoreConfig
+from ekiden.core.engine_core import EngineCore
 from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.protocol.events import Received, StepDone
+from ekiden.protocol.forward_batch import ForwardBatch, SequenceOutput
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Generate, Request, Sampling
-from ekiden.protocol.step import SliceResult, Step
 from ekiden.protocol.tickets import Fingerprint
 
 PROMPT_TOKENS = 128
@@ -20,8 +20,8 @@ CASES = [(16, 100, 4096), (16, 1000, 4096), (16, 100, 40960), (64, 100, 4096), (
 
 
 def microseconds_per_step(batch: int, waiting: int, blocks: int) -> float:
-    core = Core(
-        Config(
+    core = EngineCore(
+        CoreConfig(
             boot="boot",
             address="here",
             cluster_key=b"key",
@@ -45,11 +45,11 @@ def microseconds_per_step(batch: int, waiting: int, blocks: int) -> float:
         request = Request(str(number), prompt, Generate(Sampling(), max_tokens=1000))
         core.handle(Received("client", Submit(request)), 0)
     core.plan(0)
-    done = StepDone((SliceResult(token=1),) * batch)
+    done = StepDone((SequenceOutput((1,)),) * batch)
     start = time.perf_counter()
     for _ in range(STEPS):
         core.handle(done, 0)
-        assert isinstance(core.plan(0)[-1], Step)
+        assert isinstance(core.plan(0)[-1], ForwardBatch)
     return (time.perf_counter() - start) / STEPS * 1e6
 
 

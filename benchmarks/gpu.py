@@ -26,10 +26,10 @@ from ekiden.backends.cpu import sampling as on_cpu
 from ekiden.backends.cuda import gpus
 from ekiden.backends.cuda import sampling as on_gpu
 from ekiden.errors import EkidenError
+from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Draw
 from tests.support import interpreter, tiny_models
-from tests.support.runner_harness import Rig, error, random_tokens, reference
+from tests.support.runner_harness import RunnerHarness, error, random_tokens, reference
 from tests.support.servers import Server
 
 TOLERANCE = 1e-3
@@ -63,7 +63,11 @@ def decode_the_rest(sequence):
 
 def check_float32(folder, length):
     """Compare with transformers: on the GPU alone, and with a hand-off in each direction."""
-    tokens, gpu, cpu = random_tokens(length), Rig(folder, device="cuda"), Rig(folder)
+    tokens, gpu, cpu = (
+        random_tokens(length),
+        RunnerHarness(folder, device="cuda"),
+        RunnerHarness(folder),
+    )
     assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
     on_each = [rig.sequence(tokens) for rig in (gpu, cpu)]
     for sequence in on_each:
@@ -81,7 +85,11 @@ def check_float32(folder, length):
 def check_bfloat16(folder, length):
     """Be about as near to float32 as transformers is in bfloat16, with or without a hand-off.
     The median ignores the few tokens at which rounding picks another expert."""
-    tokens, gpu, cpu = random_tokens(length), Rig(folder, device="cuda"), Rig(folder)
+    tokens, gpu, cpu = (
+        random_tokens(length),
+        RunnerHarness(folder, device="cuda"),
+        RunnerHarness(folder),
+    )
     assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
     targets = (range(length - 1), tokens[1:])
     exact, theirs = (reference(folder, tokens, t)[targets] for t in ("float32", "bfloat16"))
@@ -116,7 +124,9 @@ def check_sampling(rows=200, vocabulary=128256):
         best = tuple(np.argsort(-row)[:3].tolist())
         sampling = Sampling(seed, **{name: rng.choice(some) for name, some in settings.items()})
         mask = rng.choice([b"", rng.randbytes(vocabulary // 8)])
-        draws.append(Draw(sampling, seed % 3, best[:1], best[1:] * 2, best[: seed % 2], 0, mask))
+        draws.append(
+            SamplingMetadata(sampling, seed % 3, best[:1], best[1:] * 2, best[: seed % 2], 0, mask)
+        )
     same = 0
     drawn = on_gpu.draw(torch.from_numpy(scores).to(DEVICE), list(enumerate(draws)))
     for row, draw, (token, logprob) in zip(scores, draws, drawn, strict=True):

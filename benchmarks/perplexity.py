@@ -9,24 +9,29 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from ekiden.config.options import DEFAULT_MODEL, Options
-from ekiden.engine.model_runner import Runner
+from ekiden.config.options import DEFAULT_MODEL, Options, make_options
+from ekiden.engine.model_runner import ModelRunner
 from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
+from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, PromptLogprobs, SequenceChunk
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.step import Score, Slice, Step, Table
 
 WINDOW = 512  # tokens scored together, with no context from before
 
 
 def score(folder: Path, options: Options, windows: list[list[int]]) -> list[Logprob]:
-    runner = Runner(folder, options)
+    runner = ModelRunner(folder, options.model, options.cache.block_size)
     layout = runner.layout
     blocks = [1 if g.kind is Kind.STATE else layout.blocks_for(WINDOW) for g in layout.groups]
     runner.allocate(blocks)
-    tables = tuple(Table(0, tuple(range(count))) for count in blocks)
-    slices = (Slice(tuple(w[:-1]), 0, tables, score=Score(0, tuple(w[1:]), 1)) for w in windows)
-    return [each for piece in slices for each in runner.run(Step((piece,)))[0].scores]
+    tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)
+    slices = (
+        SequenceChunk(tuple(w[:-1]), 0, tables, prompt_logprobs=PromptLogprobs(0, tuple(w[1:]), 1))
+        for w in windows
+    )
+    return [
+        each for chunk in slices for each in runner.run(ForwardBatch((chunk,)))[0].prompt_logprobs
+    ]
 
 
 def main() -> None:
@@ -44,7 +49,7 @@ def main() -> None:
         parser.error(f"the text needs more than {WINDOW} tokens")
 
     plain, rounded = (
-        score(folder, Options(threads=2, quantization=kind), windows[: arguments.windows])
+        score(folder, make_options(threads=2, quantization=kind), windows[: arguments.windows])
         for kind in (None, "int8")
     )
     before, after = (math.exp(-statistics.mean(s.value for s in run)) for run in (plain, rounded))

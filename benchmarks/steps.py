@@ -6,14 +6,14 @@ import statistics
 import time
 from pathlib import Path
 
-from ekiden.config.options import DEFAULT_MODEL, Options
-from ekiden.engine.model_runner import Runner
+from ekiden.config.options import DEFAULT_MODEL, make_options
+from ekiden.engine.model_runner import ModelRunner
 from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
+from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Draw, Slice, Step, Table
 
-GREEDY = Draw(Sampling(temperature=0), 0, (), ())
+GREEDY = SamplingMetadata(Sampling(temperature=0), 0, (), ())
 SEQUENCES = 16
 LONGEST = 4224
 
@@ -27,8 +27,8 @@ class Timer:
         longest: int = LONGEST,
         quantization: str | None = None,
     ) -> None:
-        options = Options(threads=threads, device=device, quantization=quantization)
-        self.runner = Runner(folder, options)
+        options = make_options(threads=threads, device=device, quantization=quantization)
+        self.runner = ModelRunner(folder, options.model, options.cache.block_size)
         layout = self.runner.layout
         self.blocks = [
             1 if g.kind is Kind.STATE else layout.blocks_for(longest) for g in layout.groups
@@ -40,11 +40,13 @@ class Timer:
         """Return the seconds that one step takes."""
         slices = []
         for index in range(sequences):
-            tables = tuple(Table(0, tuple(range(index * n, (index + 1) * n))) for n in self.blocks)
+            tables = tuple(
+                BlockTable(0, tuple(range(index * n, (index + 1) * n))) for n in self.blocks
+            )
             ids = tuple(random.choices(range(self.runner.vocab_size), k=tokens))
-            slices.append(Slice(ids, start, tables, GREEDY))
+            slices.append(SequenceChunk(ids, start, tables, GREEDY))
         began = time.perf_counter()
-        self.runner.run(Step(tuple(slices)))
+        self.runner.run(ForwardBatch(tuple(slices)))
         return time.perf_counter() - began
 
     def prefill(self, tokens: int) -> float:

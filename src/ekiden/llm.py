@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 from ekiden.cluster.deployment import prepare
 from ekiden.config.options import DEFAULT_MODEL, Options, make_options
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.chat_template import Conversation
 from ekiden.frontend.fields import checks, structured
-from ekiden.frontend.input_processor import Intake, Job
+from ekiden.frontend.input_processor import InputProcessor, ProcessedRequest
 from ekiden.frontend.output_processor import Delta
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.protocol import requests
@@ -187,12 +187,15 @@ def _one_each(params: Params, count: int) -> list[SamplingParams]:
     return [dataclasses.replace(own) for own in params]
 
 
-async def _intake(frontend: Frontend) -> Intake:
+async def _intake(frontend: AsyncLLM) -> InputProcessor:
     return frontend.intake()
 
 
 async def _run_all(
-    frontend: Frontend, jobs: Sequence[Job], options: Options, on_result: Callable[[], object]
+    frontend: AsyncLLM,
+    jobs: Sequence[ProcessedRequest],
+    options: Options,
+    on_result: Callable[[], object],
 ) -> list[RequestOutput]:
     """Keep every engine's batch full, without overflowing the queue."""
     results: dict[int, RequestOutput] = {}
@@ -203,7 +206,10 @@ async def _run_all(
             results[place] = await _run(frontend, job)
             on_result()
 
-    width = min(2 * options.max_num_seqs * max(options.decode, 1), options.max_queued_requests)
+    width = min(
+        2 * options.scheduler.max_num_seqs * max(options.cluster.decode, 1),
+        options.scheduler.max_queued_requests,
+    )
     try:
         async with asyncio.TaskGroup() as group:
             for _ in range(min(width, len(jobs))):
@@ -213,7 +219,7 @@ async def _run_all(
     return [results[place] for place in range(len(jobs))]
 
 
-async def _run(frontend: Frontend, job: Job) -> RequestOutput:
+async def _run(frontend: AsyncLLM, job: ProcessedRequest) -> RequestOutput:
     while True:
         try:
             generation = frontend.start([job])

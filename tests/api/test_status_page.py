@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ekiden.frontend.activity import HISTORY_SECONDS, MAX_LISTED, Activity
-from ekiden.router.trace import Journey
+from ekiden.router.trace import RequestTrace
 from tests.support.browser import chromium
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b>&amp;'
@@ -146,11 +146,11 @@ def test_the_record_of_traffic_is_bounded_and_is_summed_for_the_log():
     activity = Activity(0, split=True)
     assert activity.summary(5) is None
     for now in range(1000):
-        activity.begin(Journey(f"stuck {now}", 1, now))
-        activity.begin(journey := Journey(str(now), 1, now, route="handed_off"))
+        activity.begin(RequestTrace(f"stuck {now}", 1, now))
+        activity.begin(trace := RequestTrace(str(now), 1, now, route="handed_off"))
         activity.second(now).output_tokens += 3
         activity.second(now).first_token.add(0.25)
-        activity.end(journey, "served" if now % 5 else "aborted", now)
+        activity.end(trace, "served" if now % 5 else "aborted", now)
     described = activity.describe(1000)
     assert len(described["seconds"]) == HISTORY_SECONDS
     assert len(described["requests"]) == 2 * MAX_LISTED

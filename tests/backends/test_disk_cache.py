@@ -10,7 +10,7 @@ import pytest
 import ekiden
 from ekiden.backends.cpu.disk_cache import Shelf
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, random_tokens
+from tests.support.runner_harness import RunnerHarness, random_tokens
 
 TOKENS = random_tokens(5)
 
@@ -22,7 +22,7 @@ def entries(folder):
 def test_engines_that_start_together_share_one_file_with_one_copy_of_a_tied_table(weights_cache):
     folder = tiny_models.cached("llama", **tiny_models.SHAPES["llama"][1])
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(Rig, [folder, folder])
+        first, second = pool.map(RunnerHarness, [folder, folder])
     assert first.score(TOKENS) == second.score(TOKENS)
     (packed,) = entries(weights_cache)
     assert packed.stat().st_size < 1.1 * (folder / "model.safetensors").stat().st_size
@@ -35,21 +35,21 @@ def test_engines_that_start_together_share_one_file_with_one_copy_of_a_tied_tabl
 )
 def test_damaged_packed_weights_are_rebuilt(weights_cache, damage):
     folder = tiny_models.cached("llama")
-    expected = Rig(folder).score(TOKENS)
+    expected = RunnerHarness(folder).score(TOKENS)
     (packed,) = entries(weights_cache)
     whole = packed.read_bytes()
     packed.unlink()
     packed.write_bytes(damage(whole))
-    assert Rig(folder).score(TOKENS) == expected
+    assert RunnerHarness(folder).score(TOKENS) == expected
     assert packed.read_bytes() == whole
 
 
 def test_an_unwritable_cache_costs_only_a_warning(weights_cache, caplog):
     folder = tiny_models.cached("llama")
-    usual = Rig(folder)
+    usual = RunnerHarness(folder)
     shutil.rmtree(weights_cache)
     weights_cache.touch()  # permissions would not stop root
-    rig = Rig(folder)
+    rig = RunnerHarness(folder)
     assert rig.score(TOKENS) == usual.score(TOKENS)
     assert rig.runner.fingerprint == usual.runner.fingerprint
     assert "EKIDEN_CACHE_DIR" in caplog.text

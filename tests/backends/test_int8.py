@@ -5,10 +5,10 @@ import pytest
 
 from ekiden.backends.cpu.device import Cpu
 from ekiden.backends.interface import Weight
-from ekiden.protocol.step import Slice
+from ekiden.protocol.forward_batch import SequenceChunk
 from ekiden.protocol.tickets import difference
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, random_tokens
+from tests.support.runner_harness import RunnerHarness, random_tokens
 
 
 def save(path, values):
@@ -34,7 +34,7 @@ def multiply(folder, x, w, bias=None):
     device.load(str(folder), lambda: "00" * 32)
     device.allocate(())
     device.prepare(lambda: device.outputs(device.linear(device.embed(table, 1.0), matrix)))
-    return device.forward([Slice(tuple(range(len(x))), 0, ())], range(len(x)))
+    return device.forward([SequenceChunk(tuple(range(len(x))), 0, ())], range(len(x)))
 
 
 @pytest.mark.usefixtures("weights_cache")
@@ -58,7 +58,7 @@ def test_extremes_neither_overflow_nor_drown_other_groups(tmp_path):
 @pytest.mark.parametrize("family", tiny_models.SHAPES)
 def test_every_family_stays_close_and_gives_the_same_bits_in_any_batch(family):
     folder, tokens = tiny_models.cached(family), random_tokens(120)
-    plain, rig = Rig(folder), Rig(folder, quantization="int8", threads=3)
+    plain, rig = RunnerHarness(folder), RunnerHarness(folder, quantization="int8", threads=3)
     assert difference(plain.runner.fingerprint, rig.runner.fingerprint).startswith("dtype")
     alone = rig.score(tokens)
     gaps = [abs(a.value - b.value) for a, b in zip(alone, plain.score(tokens), strict=True)]

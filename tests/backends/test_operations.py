@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ekiden.backends.interface import Weight
-from ekiden.protocol.step import Slice, Table
+from ekiden.protocol.forward_batch import BlockTable, SequenceChunk
 from tests.support.runner_harness import spoil
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
@@ -42,19 +42,22 @@ def forward(device, slices):
 def apply(device, folder, x, operation, blocks=()):
     """Feed the rows of `x` through an operation, as one sequence."""
     start(device, folder, x, operation, blocks)
-    tables = tuple(Table(0, tuple(range(count))) for count in blocks)
-    return forward(device, [Slice(tuple(range(len(x))), 0, tables)])
+    tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)
+    return forward(device, [SequenceChunk(tuple(range(len(x))), 0, tables)])
 
 
 def check_in_chunks(device, folder, x, operation, expected, atol=1e-4):
     """Two sequences share each pass, in long chunks and then in short. The second is x[-4:]."""
     rest = len(x) - 4
     start(device, folder, x, operation, [64])
-    tables = [(Table(0, tuple(range(first, 64, 2))[::-1]),) for first in (0, 1)]
+    tables = [(BlockTable(0, tuple(range(first, 64, 2))[::-1]),) for first in (0, 1)]
     chunks = np.split(np.arange(rest), [rest - 24, rest - 4, rest - 3])
     long, short = [], []
     for step, rows in enumerate(chunks):
-        slices = [Slice((rest + step,), step, tables[1]), Slice((*rows,), rows[0], tables[0])]
+        slices = [
+            SequenceChunk((rest + step,), step, tables[1]),
+            SequenceChunk((*rows,), rows[0], tables[0]),
+        ]
         result = forward(device, slices)
         short.append(result[:1])
         long.append(result[1:])

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden.backends.cpu import sampling as on_cpu
+from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Draw
 
 # Likely tokens far apart, in a vocabulary of negligible ones.
 LIKELY = {700: 0.4, 3: 0.3, 999: 0.15, 256: 0.1, 255: 0.05}
@@ -34,8 +34,10 @@ def draw(request):
 
 @pytest.fixture
 def pick(draw):
-    def pick(scores, prompt=(), output=(), banned=(), choice=0, allowed=b"", **sampling):
-        wanted = Draw(Sampling(**sampling), choice, prompt, output, banned, allowed=allowed)
+    def pick(scores, prompt=(), output=(), banned=(), choice=0, grammar_bitmask=b"", **sampling):
+        wanted = SamplingMetadata(
+            Sampling(**sampling), choice, prompt, output, banned, grammar_bitmask=grammar_bitmask
+        )
         return draw(scores, wanted)[0][0]
 
     return pick
@@ -59,7 +61,7 @@ def pick(draw):
 )
 def test_draws_follow_the_filtered_distribution(draw, sampling, kept):
     weights = {t: p ** (1 / sampling.get("temperature", 1)) for t, p in list(LIKELY.items())[:kept]}
-    draws = (Draw(Sampling(seed, **sampling), 0, (), ()) for seed in range(2000))
+    draws = (SamplingMetadata(Sampling(seed, **sampling), 0, (), ()) for seed in range(2000))
     counts = Counter(token for token, _ in draw(SCORES, *draws))
     assert counts.keys() == weights.keys()
     for token, weight in weights.items():
@@ -80,7 +82,7 @@ def test_ties_go_to_the_lower_token(draw, pick):
     assert pick(flat, temperature=0) == 0
     assert {pick(flat, seed=seed, top_k=2) for seed in range(50)} == {0, 1}
     assert {pick(flat, seed=seed, top_p=0.25) for seed in range(50)} == {0, 1, 2}
-    ((_, logprob),) = draw(flat, Draw(Sampling(logprobs=3), 0, (), ()))
+    ((_, logprob),) = draw(flat, SamplingMetadata(Sampling(logprobs=3), 0, (), ()))
     assert [token for token, _ in logprob.top] == [0, 1, 2]
 
 
@@ -88,7 +90,7 @@ def test_a_mask_allows_its_own_bits_whatever_the_bias_and_nothing_past_its_end(p
     settings = {"allowed": bytes([0b10000010, 0b100]), "logit_bias": ((0, 100.0), (18, 100.0))}
     assert {pick(np.zeros(19), seed=seed, **settings) for seed in range(30)} == {1, 7, 10}
     assert pick(np.arange(19), temperature=0, **settings) == 10
-    assert pick(np.arange(3), temperature=0, allowed=bytes([0b11111011, 255])) == 1
+    assert pick(np.arange(3), temperature=0, grammar_bitmask=bytes([0b11111011, 255])) == 1
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,7 @@ def test_bias_penalties_and_bans_move_the_greedy_choice(pick, scores, changes, t
 
 def test_log_probabilities_come_from_the_models_own_distribution(draw):
     sampling = Sampling(temperature=0.1, logit_bias=((255, 50.0),), logprobs=2)
-    ((token, logprob),) = draw(SCORES, Draw(sampling, 0, (), ()))
+    ((token, logprob),) = draw(SCORES, SamplingMetadata(sampling, 0, (), ()))
     assert token == 255
     assert logprob.value == pytest.approx(math.log(0.05), abs=1e-5)
     assert dict(logprob.top) == pytest.approx({700: math.log(0.4), 3: math.log(0.3)}, abs=1e-5)
@@ -141,6 +143,6 @@ ANY = st.floats(-1e308, 1e308)
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(draw, scores, sampling):
-    ((token, logprob),) = draw(scores, Draw(sampling, 0, (1,), (2, 2), (0,)))
+    ((token, logprob),) = draw(scores, SamplingMetadata(sampling, 0, (1,), (2, 2), (0,)))
     assert 0 < token < len(scores)
     assert all(-math.inf < value <= 0 for value in (logprob.value, *dict(logprob.top).values()))

@@ -6,14 +6,16 @@ import pytest
 
 from ekiden.backends.cpu import batch
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, random_tokens
+from tests.support.runner_harness import RunnerHarness, random_tokens
 
 
 @pytest.mark.parametrize("max_parts", [batch.MAX_PARTS, 9])
 @pytest.mark.parametrize("window", [None, 3, 256, 270])
 def test_long_sequences_get_the_same_bits_in_chunks_of_any_size(monkeypatch, window, max_parts):
     monkeypatch.setattr(batch, "MAX_PARTS", max_parts)
-    rig = Rig(tiny_models.cached("mistral", sliding_window=window), tokens=2500, threads=3)
+    rig = RunnerHarness(
+        tiny_models.cached("mistral", sliding_window=window), tokens=2500, threads=3
+    )
     rng, tokens = random.Random(window), random_tokens(800)
     alone = rig.score(tokens)
     pair = [rig.sequence(tokens), rig.sequence(tokens)]

@@ -9,7 +9,7 @@ import pytest
 
 from ekiden.backends.cuda import gpus
 from ekiden.cluster.resources import choose_device, resolve, spread
-from ekiden.config.options import Options, make_options
+from ekiden.config.options import make_options
 from ekiden.errors import EkidenError
 from tests.support.servers import EKIDEN
 
@@ -91,7 +91,7 @@ def test_auto_with_no_gpu_is_the_cpu_and_imports_no_pytorch(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = (
         "import sys, ekiden.engine.startup, ekiden.cluster.resources as r;"
-        "print(r.choose_device(r.Options()).device, {'torch', 'triton'} & set(sys.modules))"
+        "print(r.choose_device(r.Options()).model.device, {'torch', 'triton'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("cpu set()\n", "")
@@ -99,10 +99,10 @@ def test_auto_with_no_gpu_is_the_cpu_and_imports_no_pytorch(monkeypatch):
 
 def test_auto_takes_a_gpu_says_so_and_leaves_the_cache_to_the_engine(machine, caplog, tmp_path):
     machine((9, GIB))
-    options = resolve(Options(), tmp_path, engines=1)
-    assert (options.device, options.kv_cache_memory_bytes) == ("cuda", None)
+    options = resolve(make_options(), tmp_path, engines=1)
+    assert (options.model.device, options.cache.kv_cache_memory_bytes) == ("cuda", None)
     assert "unverified on hardware" in caplog.text
-    assert choose_device(Options(device="cpu")).device == "cpu"
+    assert choose_device(make_options(device="cpu")).model.device == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -116,15 +116,15 @@ def test_auto_takes_a_gpu_says_so_and_leaves_the_cache_to_the_engine(machine, ca
 def test_what_rules_out_cuda_is_named_and_makes_auto_the_cpu(machine, major, torch, cause):
     machine((major, GIB), torch=torch)
     with pytest.raises(EkidenError, match=cause):
-        choose_device(Options(device="cuda"))
-    assert choose_device(Options()).device == "cpu"
+        choose_device(make_options(device="cuda"))
+    assert choose_device(make_options()).model.device == "cpu"
 
 
 def test_triton_without_pythons_headers_is_named(machine, tmp_path):
     machine((8, GIB))
     (tmp_path / "Python.h").unlink()
     with pytest.raises(EkidenError, match="Python's headers"):
-        choose_device(Options(device="cuda"))
+        choose_device(make_options(device="cuda"))
 
 
 def test_an_old_pytorch_is_named_and_makes_auto_the_cpu(machine, tmp_path):
@@ -132,20 +132,20 @@ def test_an_old_pytorch_is_named_and_makes_auto_the_cpu(machine, tmp_path):
     (tmp_path / "torch-2.9.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.1+cu128\n")
     machine((8, GIB))
     with pytest.raises(EkidenError, match=r"torch 2\.10 or later, but this is 2\.9\.1"):
-        choose_device(Options(device="cuda"))
-    assert choose_device(Options()).device == "cpu"
+        choose_device(make_options(device="cuda"))
+    assert choose_device(make_options()).model.device == "cpu"
 
 
 def test_quantization_is_refused_on_cuda_and_makes_auto_the_cpu(machine):
     machine((9, GIB))
     with pytest.raises(EkidenError, match="Only the CPU has --quantization"):
         make_options(device="cuda", quantization="int8")
-    assert choose_device(Options(quantization="int8")).device == "cpu"
+    assert choose_device(make_options(quantization="int8")).model.device == "cpu"
 
 
 def test_engines_take_the_visible_gpus_in_turn_and_share_each_equally(machine, monkeypatch):
     driver = machine((8, 80 * GIB), (7, 16 * GIB), (9, 10 * GIB))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-old,2")
     large, small = (int(size * GIB * gpus.MEMORY_SHARE) for size in (40, 10))
-    assert spread(Options(device="cuda"), 3) == [("5", large), ("2", small), ("5", large)]
+    assert spread(make_options(device="cuda"), 3) == [("5", large), ("2", small), ("5", large)]
     assert not driver.retained

@@ -15,7 +15,7 @@ LONG = {"max_tokens": 900, "seed": 3, "temperature": 1, "logprobs": 1, "ignore_e
 
 
 @pytest.fixture(scope="module")
-def fleet():
+def engine_client():
     flags = ("--prefill", 1, "--decode", 1, "--worker-timeout-seconds", 1)
     limits = ("--kv-cache-memory-bytes", "16M", "--max-queued-requests", 4)
     with Server(*flags, *limits, model=tiny_models.cached("llama")) as server:
@@ -24,29 +24,38 @@ def fleet():
 
 
 @pytest.fixture(autouse=True)
-def healed(fleet):
+def healed(engine_client):
     yield
-    wait_for(lambda: all(w["healthy"] for w in fleet.status()["workers"]), fleet.status, 90)
-    fleet.wait_idle()
+    wait_for(
+        lambda: all(w["healthy"] for w in engine_client.status()["workers"]),
+        engine_client.status,
+        90,
+    )
+    engine_client.wait_idle()
 
 
-def test_a_stream_goes_on_unchanged_when_its_decoder_is_killed(fleet):
-    expected = fleet.complete(PROMPT, **LONG)["choices"]
-    before, failovers = fleet.worker("decode"), fleet.metric("ekiden_failovers_total")
+def test_a_stream_goes_on_unchanged_when_its_decoder_is_killed(engine_client):
+    expected = engine_client.complete(PROMPT, **LONG)["choices"]
+    before, failovers = (
+        engine_client.worker("decode"),
+        engine_client.metric("ekiden_failovers_total"),
+    )
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(fleet.complete, PROMPT, **LONG)
+        reply = pool.submit(engine_client.complete, PROMPT, **LONG)
         wait_for(
-            lambda: fleet.worker("decode")["generated_tokens"] > before["generated_tokens"],
+            lambda: engine_client.worker("decode")["generated_tokens"] > before["generated_tokens"],
             "a token",
         )
         os.kill(before["pid"], signal.SIGKILL)
         assert reply.result()["choices"] == expected
-    assert fleet.metric("ekiden_failovers_total") == failovers + 1
-    assert 0 < fleet.worker("prefill")["generated_tokens"] < LONG["max_tokens"]
-    wait_for(lambda: fleet.worker("decode")["pid"] not in (None, before["pid"]), "a restart", 90)
+    assert engine_client.metric("ekiden_failovers_total") == failovers + 1
+    assert 0 < engine_client.worker("prefill")["generated_tokens"] < LONG["max_tokens"]
+    wait_for(
+        lambda: engine_client.worker("decode")["pid"] not in (None, before["pid"]), "a restart", 90
+    )
 
 
-def test_a_json_answer_goes_on_where_it_was_when_its_decoder_is_killed(fleet):
+def test_a_json_answer_goes_on_where_it_was_when_its_decoder_is_killed(engine_client):
     pair = {"type": "object", "properties": {"leg": {"enum": [1, 2, 3]}}, "required": ["leg"]}
     schema = {"type": "array", "items": pair | {"additionalProperties": False}, "minItems": 60}
     fields = {"seed": 3, "temperature": 3, "max_tokens": 900, "n": 2}
@@ -54,65 +63,75 @@ def test_a_json_answer_goes_on_where_it_was_when_its_decoder_is_killed(fleet):
         "type": "json_schema",
         "json_schema": {"name": "legs", "schema": schema | {"maxItems": 60}},
     }
-    expected = [choice["text"] for choice in fleet.complete(PROMPT, **fields)["choices"]]
-    pid, before = fleet.worker("decode")["pid"], fleet.worker("prefill")["generated_tokens"]
-    texts, request = ["", ""], {"model": fleet.model, "prompt": PROMPT, "extra_body": fields}
-    for count, chunk in enumerate(fleet.client.completions.create(**request, stream=True)):
+    expected = [choice["text"] for choice in engine_client.complete(PROMPT, **fields)["choices"]]
+    pid, before = (
+        engine_client.worker("decode")["pid"],
+        engine_client.worker("prefill")["generated_tokens"],
+    )
+    texts, request = (
+        ["", ""],
+        {"model": engine_client.model, "prompt": PROMPT, "extra_body": fields},
+    )
+    for count, chunk in enumerate(engine_client.client.completions.create(**request, stream=True)):
         if count == 21:
             os.kill(pid, signal.SIGKILL)
         texts[chunk.choices[0].index] += chunk.choices[0].text
     assert texts == expected
     assert [len(json.loads(text)) for text in texts] == [60, 60]
-    assert fleet.worker("prefill")["generated_tokens"] > before
+    assert engine_client.worker("prefill")["generated_tokens"] > before
 
 
-def test_a_frozen_prefiller_costs_a_recompute_and_is_replaced(fleet):
-    expected = fleet.complete(PROMPT, cache_salt="before")["choices"]
+def test_a_frozen_prefiller_costs_a_recompute_and_is_replaced(engine_client):
+    expected = engine_client.complete(PROMPT, cache_salt="before")["choices"]
     pid, computed = (
-        fleet.worker("prefill")["pid"],
-        fleet.worker("decode")["prompt_tokens"]["computed"],
+        engine_client.worker("prefill")["pid"],
+        engine_client.worker("decode")["prompt_tokens"]["computed"],
     )
     os.kill(pid, signal.SIGSTOP)
-    assert fleet.complete(PROMPT, cache_salt="during")["choices"] == expected
-    assert fleet.worker("decode")["prompt_tokens"]["computed"] == computed + len(PROMPT)
-    assert fleet.metric("ekiden_worker_up", role="prefill") == 0
-    wait_for(lambda: fleet.worker("prefill")["pid"] not in (None, pid), "a replacement", 90)
-    assert fleet.complete(PROMPT, cache_salt="after")["choices"] == expected
-    assert fleet.worker("prefill")["prompt_tokens"]["computed"] == len(PROMPT) - 1
+    assert engine_client.complete(PROMPT, cache_salt="during")["choices"] == expected
+    assert engine_client.worker("decode")["prompt_tokens"]["computed"] == computed + len(PROMPT)
+    assert engine_client.metric("ekiden_worker_up", role="prefill") == 0
+    wait_for(lambda: engine_client.worker("prefill")["pid"] not in (None, pid), "a replacement", 90)
+    assert engine_client.complete(PROMPT, cache_salt="after")["choices"] == expected
+    assert engine_client.worker("prefill")["prompt_tokens"]["computed"] == len(PROMPT) - 1
 
 
-def test_requests_wait_for_a_restart_and_those_beyond_the_queue_get_429(fleet):
-    expected = fleet.complete(PROMPT)["choices"]
+def test_requests_wait_for_a_restart_and_those_beyond_the_queue_get_429(engine_client):
+    expected = engine_client.complete(PROMPT)["choices"]
     body = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
     # Frozen workers are replaced later than killed ones, so all five requests arrive before that.
-    for worker in fleet.status()["workers"]:
+    for worker in engine_client.status()["workers"]:
         os.kill(worker["pid"], signal.SIGSTOP)
     with ThreadPoolExecutor(5) as pool:
-        replies = pool.map(lambda _: fleet.http.post("/v1/completions", json=body), range(5))
+        replies = pool.map(
+            lambda _: engine_client.http.post("/v1/completions", json=body), range(5)
+        )
         *served, refused = sorted(replies, key=lambda reply: reply.status_code)
     assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
     assert [reply.json()["choices"] for reply in served] == [expected] * 4
-    assert fleet.metric("ekiden_requests_total", outcome="overloaded") == 1
+    assert engine_client.metric("ekiden_requests_total", outcome="overloaded") == 1
 
 
-def test_a_slow_reader_holds_no_blocks_and_is_resumed_when_it_reads(fleet):
+def test_a_slow_reader_holds_no_blocks_and_is_resumed_when_it_reads(engine_client):
     body = LONG | {"prompt": PROMPT, "max_tokens": 2000, "n": 12, "logprobs": 20, "stream": True}
-    generated = fleet.metric("ekiden_generated_tokens_total")
-    with fleet.http.stream("POST", "/v1/completions", json=body) as response:
-        wait_for(lambda: fleet.metric("ekiden_generated_tokens_total") > generated, "a token")
-        fleet.wait_idle(seconds=120)
-        parked = fleet.metric("ekiden_generated_tokens_total")
+    generated = engine_client.metric("ekiden_generated_tokens_total")
+    with engine_client.http.stream("POST", "/v1/completions", json=body) as response:
+        wait_for(
+            lambda: engine_client.metric("ekiden_generated_tokens_total") > generated, "a token"
+        )
+        engine_client.wait_idle(seconds=120)
+        parked = engine_client.metric("ekiden_generated_tokens_total")
         assert parked - generated < 12 * 2000
-        assert fleet.metric("ekiden_requests_in_progress") == 1
-        assert fleet.complete(PROMPT, max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert engine_client.metric("ekiden_requests_in_progress") == 1
+        assert engine_client.complete(PROMPT, max_tokens=1)["usage"]["completion_tokens"] == 1
         for _ in response.iter_bytes(2**20):
-            if fleet.metric("ekiden_generated_tokens_total") > parked + 1:
+            if engine_client.metric("ekiden_generated_tokens_total") > parked + 1:
                 break
         else:
             pytest.fail("The stream was not resumed.")
 
 
-def test_metrics_follow_a_request_under_our_names_and_vllms(fleet):
+def test_metrics_follow_a_request_under_our_names_and_vllms(engine_client):
     names = {
         "ekiden_time_to_first_token_seconds_count": 1,
         "ekiden_inter_token_latency_seconds_count": 4,
@@ -121,15 +140,22 @@ def test_metrics_follow_a_request_under_our_names_and_vllms(fleet):
         "ekiden_handoffs_total": 1,
         "ekiden_prompt_tokens_total": 2 * len(PROMPT) - 1,
     }
-    fleet.complete(PROMPT, cache_salt="so that each metric exists")
-    before = {name: fleet.metric(name) for name in names}
-    fleet.complete(PROMPT, cache_salt="metrics", max_tokens=5, ignore_eos=True)
-    assert {name: fleet.metric(name) - before[name] for name in names} == names
-    assert fleet.metric("vllm:cache_config_info", block_size="16", model_name=fleet.model) == 1
-    with fleet.abandon(LONG | {"prompt": PROMPT, "max_tokens": 4000}):
-        wait_for(lambda: fleet.metric("vllm:num_requests_running") == 1, "a running request")
-        assert 0 < fleet.metric("vllm:kv_cache_usage_perc") < 1
-        assert fleet.metric("vllm:num_requests_waiting") == 0
+    engine_client.complete(PROMPT, cache_salt="so that each metric exists")
+    before = {name: engine_client.metric(name) for name in names}
+    engine_client.complete(PROMPT, cache_salt="metrics", max_tokens=5, ignore_eos=True)
+    assert {name: engine_client.metric(name) - before[name] for name in names} == names
+    assert (
+        engine_client.metric(
+            "vllm:cache_config_info", block_size="16", model_name=engine_client.model
+        )
+        == 1
+    )
+    with engine_client.abandon(LONG | {"prompt": PROMPT, "max_tokens": 4000}):
+        wait_for(
+            lambda: engine_client.metric("vllm:num_requests_running") == 1, "a running request"
+        )
+        assert 0 < engine_client.metric("vllm:kv_cache_usage_perc") < 1
+        assert engine_client.metric("vllm:num_requests_waiting") == 0
 
 
 def test_a_short_chaos_run_changes_no_answer_and_strands_nothing():

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from ekiden import LLM, EkidenError
 from ekiden.cluster.ray.resources import choose
-from ekiden.config.options import Options
+from ekiden.config.options import make_options
 
 
 def needs(workers, nodes, taken=None, **flags):
     free = sum(map(Counter, nodes), Counter()) - Counter(taken)
-    return choose(Options(**flags), workers, nodes, free)
+    return choose(make_options(**flags), workers, nodes, free)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_gpus_are_reserved_when_each_worker_can_have_one():
 
 def test_a_worker_that_has_reserved_no_gpu_takes_none():
     nodes = [{"CPU": 8, "GPU": 1}]
-    assert needs(1, nodes).confine(Options()).device == "auto"
-    assert needs(2, nodes).confine(Options()).device == "cpu"
+    assert needs(1, nodes).confine(make_options()).model.device == "auto"
+    assert needs(2, nodes).confine(make_options()).model.device == "cpu"
 
 
 def test_a_worker_cannot_span_nodes_or_use_what_others_have_reserved():

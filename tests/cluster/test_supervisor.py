@@ -21,15 +21,15 @@ if "ekiden.engine" in sys.orig_argv:
     if asked("hang"):
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    from ekiden.engine.model_runner import Runner
+    from ekiden.engine.model_runner import ModelRunner
     from ekiden.errors import EkidenError
 
-    def run(self, step, real=Runner.run):
+    def run(self, step, real=ModelRunner.run):
         if asked("fail"):
             raise EkidenError("The disk is full.")
         return real(self, step)
 
-    Runner.run = run
+    ModelRunner.run = run
 """
 
 

@@ -4,24 +4,24 @@ import random
 
 import pytest
 
-from ekiden.core.handoff.load_plan import Leg, Plan, make_plan
+from ekiden.core.handoff.load_plan import LoadPlan, Segment, make_plan
 from ekiden.core.handoff.stores import REFRESH_SECONDS
 from ekiden.kv_cache.layout import Kind
 from ekiden.kv_cache.prefix_cache import tail
 from ekiden.protocol.events import Cancel, Fetch, Found, Lookup, Save, Settled, Transfer
 from ekiden.protocol.messages import Abort, Claim, Submit
-from tests.support.core_harness import BLOCK, DENSE, HYBRID, LAYOUTS, Rig, generate, prompt
+from tests.support.core_harness import BLOCK, DENSE, HYBRID, LAYOUTS, CoreHarness, generate, prompt
 
 STORES = ("memory", "file")
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
-class StoreRig(Rig):
+class StoreRig(CoreHarness):
     def __init__(self, layout, **stocked):
         """Each keyword stocks a store with a prompt of that many whole blocks."""
         super().__init__(layout)
-        self.shelves = {name: {} for name in STORES}
+        self.stored = {name: {} for name in STORES}
         for store, count in stocked.items():
             self.start("earlier", stores=(store,))
             self.send("earlier", Submit(generate("old", prompt(count * BLOCK + 1), max_tokens=1)))
@@ -32,15 +32,15 @@ class StoreRig(Rig):
         pools = self.nodes[name].model.pools
         match command:
             case Lookup(op, store, keys):
-                self.tell(name, Found(op, tuple(key in self.shelves[store] for key in keys)))
+                self.tell(name, Found(op, tuple(key in self.stored[store] for key in keys)))
             case Fetch(op, store, entries):
                 for e in entries:
-                    pools[e.group][e.block] = self.shelves[store][e.group, e.key].copy()
+                    pools[e.group][e.block] = self.stored[store][e.group, e.key].copy()
                 self.tell(name, Settled(op, True))
             case Save(op, stores, entries):
                 for store in stores:
                     for e in entries:
-                        self.shelves[store].setdefault((e.group, e.key), pools[e.group][e.block][:])
+                        self.stored[store].setdefault((e.group, e.key), pools[e.group][e.block][:])
                 self.tell(name, Settled(op, True))
             case _:
                 super().carry_out(name, command)
@@ -131,7 +131,7 @@ def test_what_a_connector_brings_is_saved_to_a_store_of_the_same_name():
     rig.prefiller = rig.start("P", endpoints={"memory": b"P"})
     rig.decoder = rig.start("D", endpoints={"memory": b"D"}, stores=STORES)
     rig.assert_served(rig.submit_with_ticket(5 * BLOCK + 1), memory=5 * BLOCK)
-    assert [len(rig.shelves[store]) for store in STORES] == [6, 6]  # one is the answer's
+    assert [len(rig.stored[store]) for store in STORES] == [6, 6]  # one is the answer's
 
 
 @every_layout
@@ -153,7 +153,7 @@ def test_a_prefix_in_use_is_kept_in_the_stores_and_no_request_waits_for_that(lay
     rig.wait(REFRESH_SECONDS)
     assert [cancel.source for cancel in rig.seen(Cancel)] == list(STORES)
     rig.hold()
-    rig.shelves["file"].clear()
+    rig.stored["file"].clear()
     ask("after one has lost it")
     assert [lookup.store for lookup in rig.seen(Lookup)] == list(STORES)
     assert [save.stores for save in rig.seen(Save)] == [("file",)]
@@ -182,7 +182,9 @@ def test_a_plan_ends_at_the_last_snapshot_that_attention_reaches():
     attention = {(group, index) for group in (0, 1) for index in range(6)}
     offers = {"memory": attention | {(2, 7)}, "file": {(1, 2), (1, 3), (2, 3)}}
     plan = make_plan(HYBRID, nothing, offers, 0, 10 * BLOCK, nothing)
-    assert plan == Plan(0, (Leg("memory", 0, 4), Leg("file", 4, 4, tail=True)), 4 * BLOCK, False)
+    assert plan == LoadPlan(
+        0, (Segment("memory", 0, 4), Segment("file", 4, 4, tail=True)), 4 * BLOCK, False
+    )
     assert make_plan(HYBRID, nothing, offers, 4 * BLOCK, 10 * BLOCK, nothing) is None
 
 
@@ -201,15 +203,15 @@ def test_any_plan_has_no_gap_or_overlap_and_asks_only_for_what_was_offered(layou
             assert not peer
             continue
         plans, reached = plans + 1, plan.cached
-        for leg in plan.legs:
-            if leg.tail:
-                assert leg.stop * BLOCK == plan.position
-                wanted = {(g, i) for g, indices in tail(layout, leg.stop) for i in indices}
+        for segment in plan.segments:
+            if segment.tail:
+                assert segment.stop * BLOCK == plan.position
+                wanted = {(g, i) for g, indices in tail(layout, segment.stop) for i in indices}
             else:
-                assert reached == leg.start < leg.stop
-                reached = leg.stop
-                wanted = {(g, i) for g in full for i in range(leg.start, leg.stop)}
-            assert wanted <= offers[leg.store]
+                assert reached == segment.start < segment.stop
+                reached = segment.stop
+                wanted = {(g, i) for g in full for i in range(segment.start, segment.stop)}
+            assert wanted <= offers[segment.store]
         assert plan.position == target if plan.peer else 0 < plan.position <= target
         assert plan.peer or not full or reached * BLOCK == plan.position
     assert plans > 150

@@ -1,23 +1,23 @@
 import pytest
 
-from ekiden.core.ngram_proposer import Drafter
+from ekiden.core.ngram_proposer import NgramProposer
+from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Step
-from tests.support.core_harness import LAYOUTS, Rig, generate, prompt
+from tests.support.core_harness import LAYOUTS, CoreHarness, generate, prompt
 
 REPETITIVE = Sampling(seed=4, logprobs=0)  # the digest model mostly repeats itself on even seeds
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_guesses_save_steps_and_change_nothing_but_are_never_made_on_recurrent_state(name):
-    rig = Rig(LAYOUTS[name])
+    rig = CoreHarness(LAYOUTS[name])
     engine = rig.start("E", speculation_rows=12)
     request = generate("a", prompt(5), 120, REPETITIVE, min_tokens=60, stop_tokens=(0,))
     rig.send("E", Submit(request))
     rig.assert_exact(request)
     rig.assert_nothing_held()
-    drafted, steps = engine.status.drafted_tokens, len(rig.seen(Step))
+    drafted, steps = engine.status.drafted_tokens, len(rig.seen(ForwardBatch))
     if name in ("recurrent", "hybrid"):
         assert not drafted
     else:
@@ -26,7 +26,7 @@ def test_guesses_save_steps_and_change_nothing_but_are_never_made_on_recurrent_s
 
 
 def test_a_full_step_takes_no_guesses():
-    rig = Rig()
+    rig = CoreHarness()
     engine = rig.start("E", blocks=256, speculation_rows=12)
     rig.send("E", *(Submit(generate(str(i), prompt(5, i), 40, REPETITIVE)) for i in range(12)))
     assert not engine.status.drafted_tokens
@@ -35,11 +35,11 @@ def test_a_full_step_takes_no_guesses():
 def test_a_guess_is_what_followed_last_time_and_grows_while_it_is_right():
     text = list(range(100, 140))
     tokens = [*text, 7, *text[:6]]
-    drafter, sizes = Drafter(tokens), []
+    proposer, sizes = NgramProposer(tokens), []
     for _ in range(3):
-        guess = drafter.guess(limit=20)
+        guess = proposer.guess(limit=20)
         assert guess == text[len(tokens) - 41 :][: len(guess)]
-        drafter.learn(len(guess), right=len(guess))
+        proposer.learn(len(guess), right=len(guess))
         tokens += guess
         sizes.append(len(guess))
     assert sizes == [2, 5, 11]
@@ -47,4 +47,4 @@ def test_a_guess_is_what_followed_last_time_and_grows_while_it_is_right():
 
 @pytest.mark.parametrize("tokens", [[5], [5, 5], [1, 2, 3, 4, 2, 3], list(range(50))])
 def test_there_is_no_guess_without_three_tokens_that_have_appeared_before(tokens):
-    assert Drafter(tokens).guess(limit=5) == []
+    assert NgramProposer(tokens).guess(limit=5) == []

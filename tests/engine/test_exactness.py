@@ -5,13 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ekiden.config.options import Options
-from ekiden.engine.model_runner import Runner
+from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Output, Sampling
-from ekiden.protocol.step import Step
 from tests.support import tiny_models
-from tests.support.core_harness import Rig, generate
+from tests.support.core_harness import CoreHarness, generate
+from tests.support.runner_harness import make_runner
 
 LENGTHS = (1, 2, 15, 16, 17, 33, 300)
 ANSWER_TOKENS = 18  # enough to cross a block boundary from anywhere
@@ -33,12 +32,12 @@ class RealModel:
             pool[:] = 0xFF
 
 
-class RealRig(Rig):
+class RealRig(CoreHarness):
     """Before each step, the blocks that have just become free are filled with NaN."""
 
     def __init__(self, folder, **options):
         self.runners = {
-            name: Runner(folder, Options(threads=threads, **options))
+            name: make_runner(folder, threads=threads, **options)
             for name, threads in (("P", 2), ("D", 1))
         }
         super().__init__(self.runners["D"].layout)
@@ -52,11 +51,13 @@ class RealRig(Rig):
 
     def carry_out(self, name, command):
         node = self.nodes[name]
-        if isinstance(command, Step):
-            ledger = node.core.ledger
+        if isinstance(command, ForwardBatch):
+            block_pool = node.core.block_pool
             for group, pool in enumerate(node.model.pools):
                 for block in range(len(pool)):
-                    if not (ledger.is_held(group, block) or ledger.is_indexed(group, block)):
+                    if not (
+                        block_pool.is_held(group, block) or block_pool.is_indexed(group, block)
+                    ):
                         pool[block] = 0xFF
         super().carry_out(name, command)
 
@@ -72,7 +73,7 @@ def check_every_route(folder, lengths, **options):
             generate(f"{route}-{i}", tokens, ANSWER_TOKENS, sampling, cache_salt=str(i), **goal)
             for i, (tokens, sampling) in enumerate(cases)
         ]
-        rig.hold(*[Step] * together)
+        rig.hold(*[ForwardBatch] * together)
         for request in requests:
             send(request)
         rig.hold()
@@ -136,9 +137,9 @@ def test_mamba_exports_whole_blocks_plus_one_token_again_with_no_step_and_at_one
     for length in (17, 161):
         tokens = list(range(length, 2 * length))
         rig.export("P", tokens)
-        steps = len(rig.seen(Step))
+        steps = len(rig.seen(ForwardBatch))
         ticket = rig.export("P", tokens)
-        assert len(rig.seen(Step)) == steps
+        assert len(rig.seen(ForwardBatch)) == steps
         answers = []
         for name, fields in (("local", {}), ("loaded", {"ticket": ticket})):
             decoder, request = (

@@ -4,8 +4,8 @@ import asyncio
 import random
 
 from ekiden import SamplingParams
-from ekiden.frontend.input_processor import Intake
-from ekiden.frontend.output_processor import Generation
+from ekiden.frontend.input_processor import InputProcessor
+from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.protocol.requests import Logprob, Output
 
 
@@ -22,7 +22,7 @@ class Script:
 
 
 def prepare(tokenizer, **params):
-    return Intake(tokenizer, 49152, 512, 512).prepare([5, 6], SamplingParams(**params))
+    return InputProcessor(tokenizer, 49152, 512, 512).prepare([5, 6], SamplingParams(**params))
 
 
 def answer(tokenizer, tokens, rng, finish="length", **params):
@@ -38,7 +38,7 @@ def answer(tokenizer, tokens, rng, finish="length", **params):
         reads[-1].append(Output(job.request.id, 0, start, part, scores, ending))
         start += len(part)
     script = Script(reads)
-    generation = Generation(script, tokenizer, [job])
+    generation = OutputProcessor(script, tokenizer, [job])
     (whole,) = asyncio.run(generation.collect())
     assert generation.completion_tokens == len(whole.tokens)
     assert [-score.value for score in whole.logprobs] == whole.tokens
@@ -99,6 +99,6 @@ def test_no_choice_is_read_before_the_prompts_scores_have_come(tokenizer):
     job, scores = prepare(tokenizer, n=2, prompt_logprobs=0), (Logprob(-1.0),)
     second = Output(job.request.id, 1, 0, (7,), finish="length")
     first = Output(job.request.id, 0, 0, (8,), finish="length", prompt_logprobs=scores)
-    generation = Generation(Script([[second], [first]]), tokenizer, [job])
+    generation = OutputProcessor(Script([[second], [first]]), tokenizer, [job])
     assert [delta.tokens for delta in asyncio.run(generation.read())] == [[8], [7]]
     assert generation.prompt_logprobs == [scores]

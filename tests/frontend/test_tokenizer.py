@@ -10,7 +10,7 @@ from ekiden import EkidenError, SamplingParams
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend.chat_template import Conversation
 from ekiden.frontend.detokenizer import Detokenizer, locate_tokens
-from ekiden.frontend.input_processor import Intake
+from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
 
 PIECES = ["the", " relay", " ", "  ", "\n", "é", "駅伝", "🏃🏽‍♀️", "ß", "\ufffd", "a", ".", "\t"]
@@ -100,7 +100,7 @@ def test_offsets_ignore_what_the_tokenizer_added(tmp_path):
 
 def test_only_a_plain_prompt_gets_the_tokenizers_own_bos(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
-    intake = Intake(with_template(tmp_path, "{{ bos_token }}the"), 300, 64, 64)
+    intake = InputProcessor(with_template(tmp_path, "{{ bos_token }}the"), 300, 64, 64)
     for prompt in ("the", Conversation(MESSAGES)):
         assert intake.prepare(prompt, SamplingParams()).request.prompt.count(1) == 1
 
@@ -120,7 +120,7 @@ def test_chat_prompts_match_transformers(template, default_folder, tmp_path):
         (MESSAGES, False, True),
     ]:
         conversation = Conversation(messages, opening, continuing, {"speaker": "runner"})
-        job = Intake(ours, 49152, 512, 512).prepare(conversation, SamplingParams())
+        job = InputProcessor(ours, 49152, 512, 512).prepare(conversation, SamplingParams())
         expected = theirs.apply_chat_template(
             messages,
             add_generation_prompt=opening,

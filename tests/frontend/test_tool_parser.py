@@ -4,12 +4,12 @@ import random
 import pytest
 
 from ekiden.frontend.fields.tools import read_tools
-from ekiden.frontend.tool_formats import Shape
-from ekiden.frontend.tool_parser import Splitter
+from ekiden.frontend.tool_formats import OutputFormat
+from ekiden.frontend.tool_parser import ToolParser
 from tests.support.tool_formats import tool
 
 TOOLS = read_tools({"tools": [tool("f"), tool("g")]})
-HERMES, LLAMA = Shape("maybe", TOOLS, "hermes"), Shape("never", TOOLS, "llama")
+HERMES, LLAMA = OutputFormat("maybe", TOOLS, "hermes"), OutputFormat("never", TOOLS, "llama")
 TRICKY = '{"a": ["}", "\\"</tool_call>"], "b": {}}'
 
 
@@ -18,7 +18,7 @@ def call(name, arguments):
 
 
 def split(shape, pieces):
-    splitter, reasoning, content, calls = Splitter(shape), "", "", []
+    splitter, reasoning, content, calls = ToolParser(shape), "", "", []
     for place, piece in enumerate(pieces, start=1):
         parts = splitter.add(piece, last=place == len(pieces))
         reasoning, content = reasoning + parts.reasoning, content + parts.content
@@ -35,7 +35,7 @@ def split(shape, pieces):
     [
         (HERMES, "<think>\nHm.\n</think>\n\nYes. ", ("Hm.", "Yes. ", [])),
         (HERMES, "<think>cut off </thi", ("cut off </thi", "", [])),
-        (Shape("begun"), "Hm.</think>Yes.", ("Hm.", "Yes.", [])),
+        (OutputFormat("begun"), "Hm.</think>Yes.", ("Hm.", "Yes.", [])),
         (HERMES, f"<think>{call('f', '{}')}</think>", (call("f", "{}"), "", [])),
         (HERMES, f"Wait.\n{call('f', TRICKY)}", ("", "Wait.", [("f", TRICKY)])),
         (HERMES, f"{call('f', '{}')}\n{call('g', '{}')}\n", ("", "", [("f", "{}"), ("g", "{}")])),
@@ -68,7 +68,7 @@ def test_each_part_goes_to_its_field(shape, text, expected):
         assert split(shape, list(text)) == expected
 
 
-@pytest.mark.parametrize("shape", [HERMES, LLAMA, Shape("begun", TOOLS, "llama")])
+@pytest.mark.parametrize("shape", [HERMES, LLAMA, OutputFormat("begun", TOOLS, "llama")])
 def test_the_way_text_is_cut_changes_nothing(shape):
     rng = random.Random(0)
     atoms = [

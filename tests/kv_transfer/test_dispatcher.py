@@ -9,7 +9,7 @@ import pytest
 from ekiden.kv_transfer.stores import client
 from ekiden.kv_transfer.stores.memory import MemoryStore
 from ekiden.protocol.events import Cancel, Fetch, Lookup, Span
-from tests.support.connector_harness import Board, blocks, play
+from tests.support.connector_harness import ConnectorHarness, blocks, play
 from tests.support.servers import free_port
 from tests.support.services import mooncake_master, private_network, redis_server
 
@@ -69,7 +69,7 @@ def test_a_frozen_server_is_left_out_until_it_resumes_and_its_late_answer_lands_
         server.send_signal(signal.SIGSTOP)
         op, cancelled = board.begin(Fetch, board.name, blocks(8))
         await asyncio.sleep(0.05)
-        board.switchboard.obey(Cancel(op, board.name))
+        board.dispatcher.execute(Cancel(op, board.name))
         assert not (await cancelled).ok
         assert not caplog.records  # it settled before the store was even thought slow
         assert not await board.fetch(blocks(8))
@@ -92,7 +92,7 @@ def test_a_frozen_server_is_left_out_until_it_resumes_and_its_late_answer_lands_
 def test_a_fetch_that_is_cancelled_before_it_begins_still_settles():
     async def story(board):
         op, reply = board.begin(Fetch, board.name, blocks(1))
-        board.switchboard.obey(Cancel(op, board.name))
+        board.dispatcher.execute(Cancel(op, board.name))
         assert not (await reply).ok
 
     play(story, "memory://")
@@ -178,9 +178,9 @@ def test_a_save_that_cannot_be_copied_gives_its_budget_back(monkeypatch, caplog)
 
 def test_each_tcp_port_that_cannot_be_reached_gets_one_warning(caplog):
     async def story(board):
-        peers = [Board(), Board()]
+        peers = [ConnectorHarness(), ConnectorHarness()]
         for peer in peers:
-            await peer.switchboard.close()
+            await peer.dispatcher.close()
         for peer in peers * 2:
             assert not (await board.begin_read(peer, Span(0, (0,), (0,)))).ok
 

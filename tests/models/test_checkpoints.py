@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ekiden.config.options import Options
-from ekiden.engine.model_runner import Runner
 from ekiden.errors import EkidenError
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, error, random_tokens
+from tests.support.runner_harness import RunnerHarness, error, make_runner, random_tokens
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
 
@@ -51,16 +49,20 @@ class Draft:
         return self.folder
 
     def answers_as_before(self):
-        return Rig(self.save()).score(TOKENS) == Rig(self.original).score(TOKENS)
+        return RunnerHarness(self.save()).score(TOKENS) == RunnerHarness(self.original).score(
+            TOKENS
+        )
 
 
 def fingerprint(folder, **options):
-    return Runner(folder, Options(**options)).fingerprint
+    return make_runner(folder, **options).fingerprint
 
 
 def refusal(folder):
     with pytest.raises(EkidenError) as caught:
-        Runner(folder, Options())
+        make_runner(
+            folder,
+        )
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -69,7 +71,7 @@ def test_sharding_path_and_length_limits_change_neither_answers_nor_fingerprint(
     draft = Draft(tmp_path, "llama").set(max_position_embeddings=999, use_cache=False)
     config = draft.save(shards=3) / "config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes())
-    assert Rig(tmp_path).score(TOKENS) == Rig(draft.original).score(TOKENS)
+    assert RunnerHarness(tmp_path).score(TOKENS) == RunnerHarness(draft.original).score(TOKENS)
     assert fingerprint(tmp_path, max_model_len=50) == fingerprint(draft.original)
 
 
@@ -97,7 +99,7 @@ def test_the_old_spelling_of_rope_is_the_same_model(tmp_path, key):
 
 def test_an_original_length_outside_the_rope_settings_wins(tmp_path):
     folder = Draft(tmp_path, "llama", shape=1).set(original_max_position_embeddings=16).save()
-    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_qwen2_names_its_window_layers_by_a_count(tmp_path):
@@ -114,18 +116,18 @@ def test_a_tied_table_may_be_stored_twice_or_under_either_name(tmp_path):
 
 def test_an_output_layer_that_differs_is_used_although_tied(tmp_path):
     folder = Draft(tmp_path, "llama").set(tie_word_embeddings=True).save()
-    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_tensors_of_mixed_types_are_read_exactly(tmp_path):
     draft, name = Draft(tmp_path, "llama"), "model.layers.0.self_attn.k_proj.weight"
     draft.tensors[name] = draft.tensors[name].astype(np.float16)
-    assert error(Rig(draft.save()).score(TOKENS), tmp_path, TOKENS) < 1e-3
+    assert error(RunnerHarness(draft.save()).score(TOKENS), tmp_path, TOKENS) < 1e-3
 
 
 def test_mistral_without_a_window_attends_to_everything(tmp_path):
     folder = Draft(tmp_path, "mistral").set(sliding_window=None).save()
-    assert error(Rig(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_gemma_has_a_pattern_two_rope_bases_and_a_vision_tower(tmp_path):

@@ -5,9 +5,9 @@ import pytest
 from ekiden.config.options import DEFAULT_MODEL
 from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
-from ekiden.protocol.step import Slice, Step
+from ekiden.protocol.forward_batch import ForwardBatch, SequenceChunk
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, error, random_tokens
+from tests.support.runner_harness import RunnerHarness, error, random_tokens
 from tests.support.servers import Server
 
 TOKENS = random_tokens(300)  # more than one span of attention
@@ -22,11 +22,11 @@ EVERY_SHAPE = [
 @pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
 def test_scores_match_transformers_and_are_the_same_bits_by_any_route(family, shape):
     folder = tiny_models.cached(family, **shape)
-    alone = Rig(folder, threads=1).score(TOKENS)
+    alone = RunnerHarness(folder, threads=1).score(TOKENS)
     assert error(alone, folder, TOKENS) < 1e-3
 
     rng = random.Random(family)
-    rig = Rig(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
+    rig = RunnerHarness(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
     sequences = [rig.sequence(TOKENS[:length]) for length in (300, 34, 17, 2)]
     while waiting := [s for s in sequences if s.done < len(s.tokens)]:
         rng.shuffle(waiting)
@@ -43,10 +43,10 @@ def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
         f"Leg {n} of the relay is {n * 3} km long, and ends by a lake. " for n in range(15)
     )
     tokens = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
-    alone = Rig(folder).score(tokens)
+    alone = RunnerHarness(folder).score(tokens)
     assert error(alone, folder, tokens) < 0.05
 
-    rig = Rig(folder, threads=1, seed=1)
+    rig = RunnerHarness(folder, threads=1, seed=1)
     chunked, other = rig.sequence(tokens), rig.sequence(TOKENS)
     for count in (1, 2, 13, 1, 240, 1, len(tokens)):
         rig.run((other, 2), (chunked, count))
@@ -59,14 +59,14 @@ def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
 )
 def test_16_bit_checkpoints_match_transformers(stored, dtype, tolerance):
     folder = tiny_models.cached("llama", dtype=stored, **tiny_models.SHAPES["llama"][1])
-    rig = Rig(folder, dtype=dtype)
+    rig = RunnerHarness(folder, dtype=dtype)
     assert error(rig.score(TOKENS[:40]), folder, TOKENS[:40]) < tolerance
     assert rig.runner.fingerprint.dtype == (stored if dtype == "auto" else dtype)
 
 
 @pytest.mark.parametrize("family", RECURRENT)
 def test_a_token_applied_twice_would_be_noticed(family):
-    rig = Rig(tiny_models.cached(family))
+    rig = RunnerHarness(tiny_models.cached(family))
     right = rig.score(TOKENS[:40])
     sequence = rig.sequence(TOKENS[:40])
     rig.run((sequence, 33))
@@ -77,7 +77,7 @@ def test_a_token_applied_twice_would_be_noticed(family):
 
 @pytest.mark.parametrize("family", RECURRENT)
 def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
-    rig = Rig(tiny_models.cached(family))
+    rig = RunnerHarness(tiny_models.cached(family))
     state = [group.kind for group in rig.layout.groups].index(Kind.STATE)
     right = rig.score(TOKENS[:20])
     occupant = rig.sequence(TOKENS[100:140])
@@ -107,7 +107,7 @@ def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
     ],
 )
 def test_layers_of_one_kind_share_a_group(family, groups):
-    layout = Rig(tiny_models.cached(family)).layout
+    layout = RunnerHarness(tiny_models.cached(family)).layout
     assert [(group.kind, group.window) for group in layout.groups] == groups
 
 
@@ -123,12 +123,12 @@ def test_one_flag_sizes_every_pool_and_the_status_shows_each():
 
 def test_a_window_wider_than_one_span_of_scores_matches_transformers():
     folder, tokens = tiny_models.cached("mistral", sliding_window=270), random_tokens(600)
-    alone = Rig(folder).score(tokens)
+    alone = RunnerHarness(folder).score(tokens)
     assert error(alone, folder, tokens) < 1e-3
 
-    rig = Rig(folder)
+    rig = RunnerHarness(folder)
     sequence = rig.sequence(tokens)
     unscored = sequence.next_slice(590)  # more rows than one pass takes
-    rig.runner.run(Step((Slice(unscored.tokens, 0, unscored.tables),)))
+    rig.runner.run(ForwardBatch((SequenceChunk(unscored.tokens, 0, unscored.tables),)))
     rig.run((sequence, 10))
     assert sequence.scores == alone[590:]

@@ -8,7 +8,7 @@ from ekiden.protocol.requests import Export, Failed, Output
 from ekiden.protocol.status import EngineInfo, EngineStatus
 from ekiden.protocol.tickets import UNREADABLE, Fingerprint
 from ekiden.router.events import Connected, Deliver, Hangup, Pause, Start, Stop
-from ekiden.router.router import FATAL_STRIKES, Router, RouterConfig
+from ekiden.router.router import FAIL_AFTER_CRASHES, Router, RouterConfig
 from tests.support.core_harness import generate, prompt
 
 INFO = EngineInfo("boot", 1, Fingerprint("weights", "float32", 16, "layout"), 32, 4096, 4096)
@@ -157,7 +157,7 @@ def test_a_request_that_kills_workers_fails_and_its_bystanders_do_not():
         else:
             for send in batch:
                 desk.write(send, 1, finish="stop")
-    assert kills == FATAL_STRIKES
+    assert kills == FAIL_AFTER_CRASHES
     ends = {message.id: type(message) for message in desk.delivered()}
     assert ends == {"poison": Failed, "first": Output, "second": Output}
 

@@ -3,16 +3,16 @@
 import pytest
 
 from ekiden.protocol.events import Disconnected, Received, Send, Transfer
+from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.status import EngineInfo
-from ekiden.protocol.step import Step
 from ekiden.protocol.tickets import UNREADABLE
 from ekiden.router.events import Connected, Start
 from ekiden.router.router import Router, RouterConfig
-from ekiden.router.trace import MAX_MARKS
-from tests.support.core_harness import CLIENT, Rig, generate, prompt
+from ekiden.router.trace import MAX_EVENTS
+from tests.support.core_harness import CLIENT, CoreHarness, generate, prompt
 
 
-class Deployment(Rig):
+class Deployment(CoreHarness):
     def __init__(self, *names, **settings):
         super().__init__()
         self.router = Router(RouterConfig(min_remote_prefill_tokens=8, worker_timeout_seconds=1e6))
@@ -37,9 +37,9 @@ class Deployment(Rig):
 
     def begin(self, request):
         self.router.handle(Start(request), self.now)
-        journey = self.router.jobs[request.id].journey
+        trace = self.router.jobs[request.id].trace
         self.route()
-        return journey
+        return trace
 
     def after(self, seconds, kind):
         """Let time pass, and then carry out the first withheld command of a kind."""
@@ -56,20 +56,27 @@ def spans(visit):
 
 
 def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
-    fleet = Deployment("P", "D")
-    fleet.nodes["P"].clock_offset, fleet.nodes["D"].clock_offset = 1000, 5000
-    fleet.hold(Step, Transfer)
-    fleet.begin(generate("ahead", prompt(30, 1), max_tokens=1))
-    fleet.now = 1
-    journey = fleet.begin(generate("ours", prompt(30), max_tokens=1))
-    for seconds, kind in [(2, Step), (1, Transfer), (0, Step), (3, Step), (2, Transfer), (5, Step)]:
-        if (seconds, kind) == (0, Step):  # the other request's token, behind our prefill
-            fleet.pending.reverse()
-        fleet.after(seconds, kind)
-    decoder, prefiller = journey.visits
+    engine_client = Deployment("P", "D")
+    engine_client.nodes["P"].clock_offset, engine_client.nodes["D"].clock_offset = 1000, 5000
+    engine_client.hold(ForwardBatch, Transfer)
+    engine_client.begin(generate("ahead", prompt(30, 1), max_tokens=1))
+    engine_client.now = 1
+    trace = engine_client.begin(generate("ours", prompt(30), max_tokens=1))
+    for seconds, kind in [
+        (2, ForwardBatch),
+        (1, Transfer),
+        (0, ForwardBatch),
+        (3, ForwardBatch),
+        (2, Transfer),
+        (5, ForwardBatch),
+    ]:
+        if (seconds, kind) == (0, ForwardBatch):  # the other request's token, behind our prefill
+            engine_client.pending.reverse()
+        engine_client.after(seconds, kind)
+    decoder, prefiller = trace.visits
     assert spans(prefiller) == [("queue", 1, 3), ("prefill", 3, 7)]
     assert spans(decoder) == [("wait", 1, 7), ("transfer", 7, 9), ("decode", 9, 14)]
-    assert journey.route == "handed_off"
+    assert trace.route == "handed_off"
 
 
 @pytest.mark.parametrize(
@@ -79,58 +86,58 @@ def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
         ("PD", generate("a", prompt(8, 1)), "handed_off"),
         ("PD", generate("a", prompt(30, 1), choices=(0, 1, 2)), "handed_off"),
         ("PD", generate("a", prompt(30)), "cached"),
-        ("PD", generate("a", prompt(30, 1), score_prompt=True), "scored"),
+        ("PD", generate("a", prompt(30, 1), prompt_logprobs=True), "scored"),
         ("D", generate("a", prompt(30, 1)), "no_prefiller"),
         ("P", generate("a", prompt(30, 1)), "no_decoder"),
         ("D", generate("a", prompt(30, 1), ticket=UNREADABLE), "recomputed"),
     ],
 )
 def test_the_reason_for_a_route_is_recorded(workers, request_, route):
-    fleet = Deployment(*workers)
-    fleet.begin(generate("earlier", prompt(30)))
-    journey = fleet.begin(request_)
-    assert (journey.route, journey.lost, journey.preempted) == (route, [], False)
-    assert not fleet.router.jobs
+    engine_client = Deployment(*workers)
+    engine_client.begin(generate("earlier", prompt(30)))
+    trace = engine_client.begin(request_)
+    assert (trace.route, trace.lost, trace.preempted) == (route, [], False)
+    assert not engine_client.router.jobs
 
 
 def test_a_transfer_that_times_out_is_shown_with_its_recompute():
-    fleet = Deployment("P", "D")
-    fleet.hold(Transfer)
-    journey = fleet.begin(generate("a", prompt(30)))
-    fleet.wait(11)
-    fleet.route()
-    stages = [stage for stage, _ in journey.visits[0].marks]
+    engine_client = Deployment("P", "D")
+    engine_client.hold(Transfer)
+    trace = engine_client.begin(generate("a", prompt(30)))
+    engine_client.wait(11)
+    engine_client.route()
+    stages = [stage for stage, _ in trace.visits[0].marks]
     assert stages == ["queue", "wait", "transfer", "queue", "prefill", "decode"]
-    assert (journey.route, journey.preempted) == ("recomputed", False)
-    assert spans(journey.visits[0])[0] == ("transfer", 0, pytest.approx(10, abs=0.01))
+    assert (trace.route, trace.preempted) == ("recomputed", False)
+    assert spans(trace.visits[0])[0] == ("transfer", 0, pytest.approx(10, abs=0.01))
 
 
 def test_a_failover_adds_a_lane_and_names_the_lost_worker():
-    fleet = Deployment("P", "D")
-    fleet.hold(Step)
-    journey = fleet.begin(generate("a", prompt(5)))
-    fleet.after(1, Step)
-    fleet.now, fleet.pending = 3, []
-    fleet.route(Disconnected("D"))
-    assert (journey.route, journey.lost) == ("short_prompt", ["D"])
-    assert spans(journey.visits[0]) == [("prefill", 0, 1), ("decode", 1, 3)]
-    assert (journey.visits[1].worker, journey.visits[1].marks[-1]) == ("P", ("prefill", 3))
+    engine_client = Deployment("P", "D")
+    engine_client.hold(ForwardBatch)
+    trace = engine_client.begin(generate("a", prompt(5)))
+    engine_client.after(1, ForwardBatch)
+    engine_client.now, engine_client.pending = 3, []
+    engine_client.route(Disconnected("D"))
+    assert (trace.route, trace.lost) == ("short_prompt", ["D"])
+    assert spans(trace.visits[0]) == [("prefill", 0, 1), ("decode", 1, 3)]
+    assert (trace.visits[1].worker, trace.visits[1].marks[-1]) == ("P", ("prefill", 3))
 
 
 def test_a_preempted_request_is_marked():
-    fleet = Deployment("D", blocks=8)
-    fleet.hold(Step)
-    journeys = [fleet.begin(generate(str(i), prompt(12, i), max_tokens=16)) for i in range(2)]
-    fleet.hold()
-    fleet.route()
-    assert [journey.preempted for journey in journeys] == [False, True]
+    engine_client = Deployment("D", blocks=8)
+    engine_client.hold(ForwardBatch)
+    traces = [engine_client.begin(generate(str(i), prompt(12, i), max_tokens=16)) for i in range(2)]
+    engine_client.hold()
+    engine_client.route()
+    assert [trace.preempted for trace in traces] == [False, True]
 
 
 def test_a_hand_off_in_many_parts_is_recorded_in_bounded_space():
-    fleet = Deployment("P", "D", max_num_batched_tokens=4)
-    fleet.hold(Step)
-    journey = fleet.begin(generate("a", prompt(200), max_tokens=1))
-    while fleet.router.jobs:
-        fleet.after(1, Step)
-    stages = [stage for stage, _ in journey.visits[0].marks]
-    assert (len(stages), stages[-2:]) == (MAX_MARKS, ["several", "decode"])
+    engine_client = Deployment("P", "D", max_num_batched_tokens=4)
+    engine_client.hold(ForwardBatch)
+    trace = engine_client.begin(generate("a", prompt(200), max_tokens=1))
+    while engine_client.router.jobs:
+        engine_client.after(1, ForwardBatch)
+    stages = [stage for stage, _ in trace.visits[0].marks]
+    assert (len(stages), stages[-2:]) == (MAX_EVENTS, ["several", "decode"])

@@ -6,14 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from ekiden.cli.main import main
-from ekiden.core.grammar_masks import Constraints
+from ekiden.core.grammar_masks import GrammarMasks
 from ekiden.core.handoff import stores
-from ekiden.core.handoff.granted_leases import Leases
-from ekiden.core.handoff.held_leases import Debts
-from ekiden.core.handoff.kv_loader import Loads
+from ekiden.core.handoff.granted_leases import GrantedLeases
+from ekiden.core.handoff.held_leases import HeldLeases
+from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.handoff.transfers import Transfers
-from ekiden.kv_cache.block_pool import Ledger
-from ekiden.router.request_state import Job
+from ekiden.kv_cache.block_pool import BlockPool
+from ekiden.router.request_state import RequestState
 from ekiden.sim.run import simulate
 from tests.support.servers import EKIDEN
 
@@ -49,7 +49,7 @@ def test_a_trace_does_not_depend_on_the_hash_seed():
     traces = [trace(seed, "1") for seed in (6, 10, 17)]
     assert traces == [trace(seed, "2") for seed in (6, 10, 17)]
     assert len(set(traces)) == 3
-    assert all(b"StepDone" in lines for lines in traces)
+    assert all(b"StepDone" in queues for queues in traces)
 
 
 def wrap(monkeypatch, owner, name):
@@ -59,49 +59,49 @@ def wrap(monkeypatch, owner, name):
 
 
 def dropped_release(monkeypatch):
-    @wrap(monkeypatch, Debts, "close")
-    def _(close, debts, debt, outcome):
+    @wrap(monkeypatch, HeldLeases, "close")
+    def _(close, held_leases, held, outcome):
         if outcome == "unneeded":
-            debt.paid = True
-            debts._context.timers.cancel(debt)
-        close(debts, debt, outcome)
+            held.released = True
+            held_leases._context.timers.cancel(held)
+        close(held_leases, held, outcome)
 
 
 def no_validation_after_the_read(monkeypatch):
-    @wrap(monkeypatch, Loads, "settled")
-    def _(settled, loads, op, ok):
-        settled(loads, op, ok)
-        if op in loads._loads:
-            loads.confirmed(loads._loads[op].op)
+    @wrap(monkeypatch, KVLoader, "settled")
+    def _(settled, loader, op, ok):
+        settled(loader, op, ok)
+        if op in loader._loader:
+            loader.confirmed(loader._loader[op].op)
 
 
 def free_during_a_write(monkeypatch):
     @wrap(monkeypatch, Transfers, "abandon")
     def _(abandon, transfers, op):
         abandon(transfers, op)
-        transfers._context.ledger.drop_all(("quarantine", op))
+        transfers._context.block_pool.drop_all(("quarantine", op))
 
 
 def last_token_twice(monkeypatch):
-    @wrap(monkeypatch, Loads, "_finish")
-    def _(finish, loads, sequence):
-        finish(loads, sequence)
-        if len(loads._layout.groups) == 1 and loads._layout.groups[0].kind == "state":
+    @wrap(monkeypatch, KVLoader, "_finish")
+    def _(finish, loader, sequence):
+        finish(loader, sequence)
+        if len(loader._layout.groups) == 1 and loader._layout.groups[0].kind == "state":
             sequence.computed -= 1
 
 
 def reused_boot_id(monkeypatch):
-    monkeypatch.setattr(Leases, "_find", lambda leases, name: leases._live.get(name.serial))
+    monkeypatch.setattr(GrantedLeases, "_find", lambda leases, name: leases._live.get(name.serial))
 
 
 def admission_without_room(monkeypatch):
-    @wrap(monkeypatch, Ledger, "has_room")
-    def _(has_room, ledger, group, fresh, shared):
-        return has_room(ledger, group, fresh)
+    @wrap(monkeypatch, BlockPool, "has_room")
+    def _(has_room, block_pool, group, fresh, shared):
+        return has_room(block_pool, group, fresh)
 
 
 def failover_with_another_seed(monkeypatch):
-    @wrap(monkeypatch, Job, "remainder")
+    @wrap(monkeypatch, RequestState, "remainder")
     def _(remainder, job, name, choices):
         request = remainder(job, name, choices)
         if getattr(request.goal, "output", None):
@@ -111,11 +111,11 @@ def failover_with_another_seed(monkeypatch):
 
 
 def mask_used_twice(monkeypatch):
-    monkeypatch.setattr(Constraints, "advance", lambda constraints, sequence: None)
+    monkeypatch.setattr(GrammarMasks, "advance", lambda masks, sequence: None)
 
 
 def lease_that_never_expires(monkeypatch):
-    monkeypatch.setattr(Leases, "renew", lambda leases, name: None)
+    monkeypatch.setattr(GrantedLeases, "renew", lambda leases, name: None)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ekiden.errors import EkidenError
 from ekiden.speech.codes import CodeCutter, check_vocabulary
 from ekiden.speech.config import Codec, CodecSampling, Pipeline
-from ekiden.speech.messages import Setup, Style, VoiceInfo
+from ekiden.speech.messages import StageSetup, Style, VoiceInfo
 from ekiden.speech.runner import load_voices
-from tests.support.speech import Rig, build_codec, decode_whole
+from tests.support.speech import StageHarness, build_codec, decode_whole
 
 FIRST_TOKENS = (100, 200, 300)
 
@@ -28,7 +28,7 @@ def voices(tiny):
 
 
 def load(codec):
-    return load_voices(Setup(Pipeline(codec=codec), {"default": codec.decoder}, threads=1))
+    return load_voices(StageSetup(Pipeline(codec=codec), {"default": codec.decoder}, threads=1))
 
 
 def draw_frames(count, seed=0):
@@ -36,7 +36,7 @@ def draw_frames(count, seed=0):
 
 
 def speak(pipeline, voices, *scripts):
-    rig = Rig(replace(pipeline, max_listeners=99), voices)
+    rig = StageHarness(replace(pipeline, max_listeners=99), voices)
     for name, frames in enumerate(scripts):
         cutter = CodeCutter(pipeline, Style("default"), voices["default"].info)
         tokens = (frames + FIRST_TOKENS).reshape(-1).tolist()

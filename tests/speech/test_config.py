@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from ekiden.config.options import Options
+from ekiden.config.options import make_options
 from ekiden.errors import EkidenError
 from ekiden.speech.config import read_file, read_pipeline
 from ekiden.speech.weights import find_weights
@@ -43,7 +43,7 @@ def path(tmp_path):
 def test_a_mistake_gets_a_message_with_the_file_the_key_and_the_cause(path, text, message):
     path.write_text(text, "utf-8")
     with pytest.raises(EkidenError, match=rf"pipeline\.toml.* .*{message}"):
-        read_pipeline(Options(pipeline=str(path)))
+        read_pipeline(make_options(pipeline=str(path)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -57,9 +57,9 @@ def test_any_editors_file_is_read_and_its_paths_are_relative_to_it(path, encodin
 
 def test_voices_on_the_command_line_come_before_the_files(path):
     path.write_text('version = 1\nasync_chunks = false\npiper.voices = ["b", "a"]')
-    pipeline = read_pipeline(Options(pipeline=str(path), voice=("a",)))
+    pipeline = read_pipeline(make_options(pipeline=str(path), voice=("a",)))
     assert (pipeline.piper.voices, pipeline.async_chunks) == (("a", "b"), False)
-    assert read_pipeline(Options()) is None
+    assert read_pipeline(make_options()) is None
 
 
 def test_the_example_file_is_valid(pytestconfig):
@@ -70,8 +70,8 @@ def test_a_missing_extra_prints_the_command_that_installs_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     path.write_text(CODEC)
     for extra, options in {
-        "speech": Options(voice=("a",)),
-        "codec": Options(pipeline=str(path)),
+        "speech": make_options(voice=("a",)),
+        "codec": make_options(pipeline=str(path)),
     }.items():
         with pytest.raises(EkidenError, match=rf"pip install .*\[{extra}\]"):
             find_weights(read_pipeline(options))

@@ -9,18 +9,18 @@ from piper import PiperVoice, SynthesisConfig
 
 from ekiden.errors import EkidenError
 from ekiden.speech.config import Pipeline, Piper
-from ekiden.speech.messages import Setup, Style
+from ekiden.speech.messages import StageSetup, Style
 from ekiden.speech.runner import load_voices
 from ekiden.speech.text.clauses import ClauseCutter
 from ekiden.speech.weights import find_weights
-from tests.support.speech import OTHER_VOICE, VOICE, Rig
+from tests.support.speech import OTHER_VOICE, VOICE, StageHarness
 
 TEXT = "Hand it over. Now run!"
 
 
 def load(*names):
     pipeline = Pipeline(piper=Piper(names))
-    return load_voices(Setup(pipeline, find_weights(pipeline), threads=1))
+    return load_voices(StageSetup(pipeline, find_weights(pipeline), threads=1))
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,9 @@ def voices():
 
 def speak(voices, *styles, sizes=(8, 128), async_chunks=True):
     piper = Piper(first_chunk_frames=sizes[0], chunk_frames=sizes[1])
-    rig = Rig(Pipeline(1, async_chunks, 2, step_frames=999, max_listeners=9, piper=piper), voices)
+    rig = StageHarness(
+        Pipeline(1, async_chunks, 2, step_frames=999, max_listeners=9, piper=piper), voices
+    )
     for name, style in enumerate(styles):
         rig.speak(name, ClauseCutter(style, is_english=True).add(TEXT, last=True))
     rig.assert_empty()

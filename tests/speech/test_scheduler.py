@@ -12,7 +12,7 @@ from ekiden.speech.events import Abort, Append, Frozen, Lost, Open, Read
 from ekiden.speech.messages import Chunk, Rendered, Stepped, Style, VoiceInfo
 from ekiden.speech.scheduler import RESUME_SECONDS
 from ekiden.speech.streams import MAX_WAITING_CHUNKS
-from tests.support.speech import Rig
+from tests.support.speech import StageHarness
 
 
 class Spelling:
@@ -37,7 +37,7 @@ VOICES = {"low": Spelling(0.0), "high": Spelling(0.5), "short": Spelling(0.0, sh
 
 def make_rig(window=4, **settings):
     piper = Piper(first_chunk_frames=window, chunk_frames=window)
-    return Rig(
+    return StageHarness(
         Pipeline(**{"max_listeners": 99, "step_frames": 4, "piper": piper} | settings), VOICES
     )
 

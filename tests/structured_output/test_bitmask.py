@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from ekiden.api.openai.request_parsing import read_chat
-from ekiden.frontend.input_processor import Intake
-from ekiden.frontend.output_processor import Generation
+from ekiden.frontend.input_processor import InputProcessor
+from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.protocol.events import Constrain
+from ekiden.protocol.events import ComputeMask
 from ekiden.protocol.requests import Output
-from ekiden.structured_output.bitmask import Masks
+from ekiden.structured_output.bitmask import GrammarBitmasks
 from tests.support.tool_formats import CLOCK, HERMES, LLAMA, WEATHER, dress
 
 VOCAB_SIZE, END = 49152, 2
@@ -28,15 +28,15 @@ FORMAT = {"type": "json_schema", "json_schema": {"schema": NAMED}}
 class Writer:
     def __init__(self, folder):
         self.tokenizer = Tokenizer(folder)
-        self.masks = Masks(folder, VOCAB_SIZE, kept_sequences=1)
+        self.masks = GrammarBitmasks(folder, VOCAB_SIZE, kept_sequences=1)
         self.serial = 0
 
     def job(self, **fields):
         fields["messages"] = [{"role": "user", "content": "Hi"}]
-        return read_chat(fields, Intake(self.tokenizer, VOCAB_SIZE, 2048, 2048)).jobs[0]
+        return read_chat(fields, InputProcessor(self.tokenizer, VOCAB_SIZE, 2048, 2048)).jobs[0]
 
     def allowed(self, job, output, sequence):
-        ask = Constrain(sequence, job.request.goal.grammar, tuple(output), ())
+        ask = ComputeMask(sequence, job.request.goal.grammar, tuple(output), ())
         packed = np.frombuffer(self.masks.compute(ask, lambda: True), np.uint8)
         return np.unpackbits(packed, bitorder="little")
 
@@ -61,7 +61,7 @@ class Writer:
             async def read(self):
                 return [Output(job.request.id, 0, 0, tuple(output), finish="stop")]
 
-        return asyncio.run(Generation(Once(), self.tokenizer, [job]).collect())[0]
+        return asyncio.run(OutputProcessor(Once(), self.tokenizer, [job]).collect())[0]
 
 
 @pytest.fixture(scope="module", params=KINDS)

@@ -91,27 +91,31 @@ def run(count, seed=0, interval=3.0):
     with Server("--threads", 1, *CACHE, model=folder) as lone, ThreadPoolExecutor(CLIENTS) as pool:
         expected = list(pool.map(lambda body: stream(lone, body), requests))
     done, faults, memory = threading.Event(), Counter(), []
-    with Server(*FLEET, *IMPATIENCE, *CACHE, model=folder) as fleet:
+    with Server(*FLEET, *IMPATIENCE, *CACHE, model=folder) as engine_client:
         started = time.monotonic()
         with ThreadPoolExecutor(CLIENTS + 1) as pool:
-            wrecker = pool.submit(wreck, fleet, rng, interval, done, faults, memory)
+            wrecker = pool.submit(wreck, engine_client, rng, interval, done, faults, memory)
             try:
-                answers = list(pool.map(lambda *a: stream(fleet, *a), requests, patience))
+                answers = list(pool.map(lambda *a: stream(engine_client, *a), requests, patience))
             finally:
                 done.set()
             wrecker.result()
         seconds = time.monotonic() - started
         awaited = [i for i, chunks in enumerate(patience) if chunks is None]
         assert [i for i in awaited if answers[i] != expected[i]] == []
-        wait_for(lambda: all(w["healthy"] for w in fleet.status()["workers"]), fleet.status, 90)
-        fleet.wait_idle()
-        assert "Traceback" not in fleet.output, fleet.output
+        wait_for(
+            lambda: all(w["healthy"] for w in engine_client.status()["workers"]),
+            engine_client.status,
+            90,
+        )
+        engine_client.wait_idle()
+        assert "Traceback" not in engine_client.output, engine_client.output
         return {
             "seconds": round(seconds),
             "exact answers": len(awaited),
             "abandoned": count - len(awaited),
             **faults,
-            "failovers": fleet.metric("ekiden_failovers_total"),
+            "failovers": engine_client.metric("ekiden_failovers_total"),
             "front end MiB, over time": [front for front, _ in memory],
             "largest engine MiB, over time": [engine for _, engine in memory],
         }

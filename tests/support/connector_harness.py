@@ -7,8 +7,8 @@ import weakref
 
 import numpy as np
 
-from ekiden.config.options import Options
-from ekiden.kv_transfer.dispatcher import Switchboard
+from ekiden.config.options import make_options
+from ekiden.kv_transfer.dispatcher import TransferDispatcher
 from ekiden.protocol.events import Entry, Fetch, Lookup, Save, Span, Transfer
 
 BLOCKS = 600  # more than two batches
@@ -35,7 +35,7 @@ class Card:
         self._bytes[start : start + len(source)] = source
 
 
-class Board:
+class ConnectorHarness:
     """With a `gpu`, the switchboard sees the pools as that GPU's."""
 
     def __init__(self, *urls, connector="tcp", gpu=None, seed=0):
@@ -45,11 +45,16 @@ class Board:
         self._serials, self._replies = itertools.count(), {}
         self._thread, self._connector = threading.current_thread(), connector
         self.cards = [] if gpu is None else [Card(pool, gpu) for pool in self.pools]
-        options = Options(connector=(connector,), kv_store=urls)
-        self.switchboard = Switchboard(
-            options, self.cards or self.pools, "127.0.0.1", b"key", self._report
+        options = make_options(connector=(connector,), kv_store=urls)
+        self.dispatcher = TransferDispatcher(
+            options.transfer,
+            options.network,
+            self.cards or self.pools,
+            "127.0.0.1",
+            b"key",
+            self._report,
         )
-        self.name = self.switchboard.stores[0] if urls else None
+        self.name = self.dispatcher.stores[0] if urls else None
 
     def _report(self, event):
         reply = self._replies[event.op]
@@ -60,13 +65,13 @@ class Board:
 
     def begin_read(self, holder, *spans):
         return self.begin(
-            Transfer, self._connector, holder.switchboard.endpoints[self._connector], spans
+            Transfer, self._connector, holder.dispatcher.endpoints[self._connector], spans
         )[1]
 
     async def read_some_of(self, holder):
         """Read scattered blocks and a run, and check that nothing else has changed."""
         spans = Span(0, (9, 2, 599), (0, 7, 3)), Span(1, (0, 1, 2, 3), (596, 597, 598, 599))
-        if mirror := holder.switchboard.mirror:
+        if mirror := holder.dispatcher.mirror:
             await asyncio.wrap_future(mirror.refresh([span.remote for span in spans]))
         expected = [pool.copy() for pool in self.pools]
         for span in spans:
@@ -78,7 +83,7 @@ class Board:
     def begin(self, kind, *fields):
         op = next(self._serials)
         self._replies[op] = reply = asyncio.get_running_loop().create_future()
-        self.switchboard.obey(kind(op, *fields))
+        self.dispatcher.execute(kind(op, *fields))
         return op, reply
 
     async def has(self, entries, store=None):
@@ -86,7 +91,7 @@ class Board:
         return (await self.begin(Lookup, store or self.name, keys)[1]).present
 
     async def save(self, entries):
-        await self.begin(Save, self.switchboard.stores, entries)[1]
+        await self.begin(Save, self.dispatcher.stores, entries)[1]
 
     async def saved(self, entries, store=None):
         async with asyncio.timeout(30):
@@ -111,22 +116,24 @@ def blocks(count=BLOCKS, groups=(0,), name=b""):
 
 def play(story, *urls, **settings):
     async def main():
-        board = Board(*urls, **settings)
+        board = ConnectorHarness(*urls, **settings)
         try:
-            await board.switchboard.greet()
+            await board.dispatcher.connect()
             await story(board)
         finally:
-            await board.switchboard.close()
+            await board.dispatcher.close()
 
     asyncio.run(main())
 
 
 async def hand_off_between_devices(connector):
     """From a GPU to a GPU, from that to a host, and from a host to a GPU."""
-    boards = [Board(connector=connector, gpu=gpu, seed=n) for n, gpu in enumerate((3, 0, None))]
+    boards = [
+        ConnectorHarness(connector=connector, gpu=gpu, seed=n) for n, gpu in enumerate((3, 0, None))
+    ]
     try:
         for holder, reader in zip(boards, boards[1:] + boards[:1], strict=True):
             await reader.read_some_of(holder)
     finally:
         for board in boards:
-            await board.switchboard.close()
+            await board.dispatcher.close()

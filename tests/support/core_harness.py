@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from ekiden.core.context import Config
-from ekiden.core.engine_core import Core
+from ekiden.core.context import CoreConfig
+from ekiden.core.engine_core import EngineCore
 from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.protocol.events import Received, Send, Settled, StepDone, Transfer, Warn
+from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Offer, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Generate, Output, Request, Sampling
-from ekiden.protocol.step import Step
 from ekiden.protocol.tickets import Fingerprint
 from ekiden.sim.model import VOCAB_SIZE, DigestModel, answer
 
@@ -34,8 +34,8 @@ def generate(name, tokens, max_tokens=4, sampling=None, ticket=None, cache_salt=
 
 @dataclass
 class Node:
-    config: Config
-    core: Core
+    config: CoreConfig
+    core: EngineCore
     model: object
     clock_offset: float = 0.0
 
@@ -44,7 +44,7 @@ class Node:
         return self.core.status()
 
 
-class Rig:
+class CoreHarness:
     """Commands wait in `pending` until `settle` carries out those that are not withheld."""
 
     def __init__(self, layout=DENSE):
@@ -60,7 +60,7 @@ class Rig:
         """Start an engine, in place of any other of this name."""
         self._boots += 1
         layout = self.layout
-        config = Config(
+        config = CoreConfig(
             boot=f"boot-{self._boots}",
             address=name,
             cluster_key=KEY,
@@ -78,7 +78,7 @@ class Rig:
             transfer_timeout_seconds=10,
         )
         config = replace(config, **settings)
-        self.nodes[name] = Node(config, Core(config), self.make_model(config))
+        self.nodes[name] = Node(config, EngineCore(config), self.make_model(config))
         return self.nodes[name]
 
     def make_model(self, config):
@@ -118,7 +118,7 @@ class Rig:
         node = self.nodes[name]
         if isinstance(command, Send):
             self.tell(command.link, Received(name, command.message))
-        elif isinstance(command, Step):
+        elif isinstance(command, ForwardBatch):
             self.tell(name, StepDone(node.model.run(command)))
         elif isinstance(command, Transfer):
             self.copy(name, command)
@@ -187,5 +187,5 @@ class Rig:
 
 def pair(layout=DENSE, **settings):
     """A rig with a prefiller P and a decoder D."""
-    rig = Rig(layout)
+    rig = CoreHarness(layout)
     return rig, rig.start("P", **settings), rig.start("D", **settings)

@@ -7,14 +7,14 @@ from llvmlite import binding
 
 from ekiden.backends.cpu import jit
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, random_tokens
+from tests.support.runner_harness import RunnerHarness, random_tokens
 
 
 def digests():
     """Of the scores of one sequence, in chunks that fill every tile and cross a span."""
     found = []
     for quantization in (None, "int8"):
-        rig = Rig(tiny_models.cached("llama"), quantization=quantization)
+        rig = RunnerHarness(tiny_models.cached("llama"), quantization=quantization)
         sequence = rig.sequence(random_tokens(300))
         for count in (1, 2, 3, 4, 5, 6, 260, 1, 18):
             rig.run((sequence, count))

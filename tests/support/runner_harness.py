@@ -1,18 +1,23 @@
-"""Drive a `Runner` with no scheduler, and get the answers that transformers would give."""
+"""Drive a `ModelRunner` with no scheduler, and get the answers that transformers would give."""
 
 import random
 
 import numpy as np
 
-from ekiden.config.options import Options
-from ekiden.engine.model_runner import Runner
+from ekiden.config.options import make_options
+from ekiden.engine.model_runner import ModelRunner
 from ekiden.kv_cache.layout import Kind
-from ekiden.protocol.step import Score, Slice, Step, Table
+from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, PromptLogprobs, SequenceChunk
 
 
 def random_tokens(count, seed=0):
     rng = random.Random(seed)
     return tuple(rng.randrange(3, 49152) for _ in range(count))
+
+
+def make_runner(folder, **flags):
+    options = make_options(**flags)
+    return ModelRunner(folder, options.model, options.cache.block_size)
 
 
 def read_block(pool, block):
@@ -36,11 +41,11 @@ def spoil(pool, blocks=None):
         write_block(pool, block, np.full(pool.shape[1], 0xFF, np.uint8))
 
 
-class Rig:
+class RunnerHarness:
     """A runner whose pools start as NaN, and hand out their blocks in a shuffled order."""
 
     def __init__(self, folder, tokens=1024, seed=0, **options):
-        self.runner = Runner(folder, Options(**{"threads": 2, **options}))
+        self.runner = make_runner(folder, **{"threads": 2, **options})
         self.layout = layout = self.runner.layout
         counts = [8 + (g.kind is not Kind.STATE) * layout.blocks_for(tokens) for g in layout.groups]
         self.pools = self.runner.allocate(counts)
@@ -67,9 +72,11 @@ class Rig:
 
     def run(self, *shares):
         """Advance each (sequence, token count) in one step."""
-        results = self.runner.run(Step(tuple(seq.next_slice(count) for seq, count in shares)))
+        results = self.runner.run(
+            ForwardBatch(tuple(seq.next_slice(count) for seq, count in shares))
+        )
         for (sequence, _), result in zip(shares, results, strict=True):
-            sequence.scores += result.scores
+            sequence.scores += result.prompt_logprobs
 
     def score(self, tokens):
         sequence = self.sequence(tokens)
@@ -87,8 +94,8 @@ class Sequence:
     def next_slice(self, count):
         start, self.done = self.done, min(self.done + count, len(self.tokens))
         tables = tuple(self._table(index, start) for index in range(len(self.blocks)))
-        score = Score(0, self.tokens[start + 1 : self.done + 1], top=2)
-        return Slice(self.tokens[start : self.done], start, tables, score=score)
+        score = PromptLogprobs(0, self.tokens[start + 1 : self.done + 1], top=2)
+        return SequenceChunk(self.tokens[start : self.done], start, tables, prompt_logprobs=score)
 
     def _table(self, index, start):
         layout, blocks = self.rig.layout, self.blocks[index]
@@ -97,7 +104,7 @@ class Sequence:
             blocks.append(self.rig.take(index))
         first = layout.needed(group, start).start
         spoil(self.rig.pools[index], blocks[:first])
-        return Table(first, tuple(blocks[first:]))
+        return BlockTable(first, tuple(blocks[first:]))
 
 
 def reference(folder, tokens, dtype="float32"):

@@ -6,9 +6,9 @@ from collections import defaultdict
 import numpy as np
 
 from ekiden.speech.events import Append, Closed, Lost, Open, Play, Read
-from ekiden.speech.messages import Ready, Step
-from ekiden.speech.runner import Runner
-from ekiden.speech.scheduler import Scheduler
+from ekiden.speech.messages import Ready, StageStep
+from ekiden.speech.runner import StageRunner
+from ekiden.speech.scheduler import StageScheduler
 from tests.support.servers import wait_for
 
 VOICE = "en_US-ljspeech-medium"
@@ -78,11 +78,11 @@ def read_pcm(data):
     return np.frombuffer(data, "<i2") / 32768
 
 
-class Rig:
+class StageHarness:
     """The real scheduler and the real runner, joined by calls, on a clock that the test moves."""
 
     def __init__(self, pipeline, voices, timeout_seconds=5):
-        self.scheduler = Scheduler(pipeline, timeout_seconds)
+        self.scheduler = StageScheduler(pipeline, timeout_seconds)
         self.now = 1.0
         self.steps = []
         self.closed = {}  # the error or None, by stream
@@ -94,7 +94,7 @@ class Rig:
         self.start()
 
     def start(self):
-        self._runner = Runner(self._voices)
+        self._runner = StageRunner(self._voices)
         self.tell(Ready(1, {name: voice.info for name, voice in self._voices.items()}))
 
     def tell(self, *events):
@@ -104,7 +104,7 @@ class Rig:
                 self._results = iter(())
         for command in self.scheduler.plan(self.now):
             match command:
-                case Step():
+                case StageStep():
                     self.steps.append(command)
                     self._results = self._runner.run(command)
                 case Play(name, samples):

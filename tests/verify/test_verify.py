@@ -22,7 +22,7 @@ def bug(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(bug):
+def engine_client(bug):
     paths = os.pathsep.join(filter(None, [str(SABOTAGE), os.environ.get("PYTHONPATH")]))
     flags = ("--prefill", 1, "--decode", 1, "--kv-cache-memory-bytes", "32M")
     env = {"PYTHONPATH": paths, "SABOTAGE_FILE": str(bug)}
@@ -30,8 +30,8 @@ def fleet(bug):
         yield server
 
 
-def verify(fleet, capsys, *flags):
-    code = main(["verify", "--url", fleet.url, "--api-key", "k", *flags])
+def verify(engine_client, capsys, *flags):
+    code = main(["verify", "--url", engine_client.url, "--api-key", "k", *flags])
     out, err = capsys.readouterr()
     return code, out + err
 
@@ -40,29 +40,31 @@ def subjects(output, verdict):
     return re.findall(rf"^   {verdict} +([^.\n]+)", output, re.M)
 
 
-def test_a_sound_deployment_passes_and_is_left_as_it_was_found(fleet, capsys):
-    code, output = verify(fleet, capsys)
+def test_a_sound_deployment_passes_and_is_left_as_it_was_found(engine_client, capsys):
+    code, output = verify(engine_client, capsys)
     assert code == 0, output
     assert subjects(output, "not checked") == [
         "a real failover or preemption",
         "a transfer that is cut or late",
     ]
     assert "The route was: handed off." in output
-    fleet.wait_idle()
-    assert {"loaded", "stale", "forged", "other_tokens"} <= set(fleet.worker("decode")["handoffs"])
+    engine_client.wait_idle()
+    assert {"loaded", "stale", "forged", "other_tokens"} <= set(
+        engine_client.worker("decode")["handoffs"]
+    )
 
 
-def test_anothers_lease_is_not_called_stranded(fleet, capsys):
+def test_anothers_lease_is_not_called_stranded(engine_client, capsys):
     prompt = list(range(100, 140))
-    ticket = fleet.complete(prompt, kv_transfer_params={"do_remote_decode": True})
-    code, output = verify(fleet, capsys, "--wait-seconds", "1")
-    fleet.complete(prompt, kv_transfer_params=ticket["kv_transfer_params"])
+    ticket = engine_client.complete(prompt, kv_transfer_params={"do_remote_decode": True})
+    code, output = verify(engine_client, capsys, "--wait-seconds", "1")
+    engine_client.complete(prompt, kv_transfer_params=ticket["kv_transfer_params"])
     assert code == 0, output
     assert "prefill-0 gives everything back" in subjects(output, "not checked")
 
 
-def test_a_missing_key_or_another_kind_of_server_is_not_a_pass(fleet, capsys):
-    assert main(["verify", "--url", fleet.url]) == 1
+def test_a_missing_key_or_another_kind_of_server_is_not_a_pass(engine_client, capsys):
+    assert main(["verify", "--url", engine_client.url]) == 1
     with chat_server([]) as (url, _):
         assert main(["verify", "--url", url]) == 1
     no_key, other = capsys.readouterr().err.splitlines()
@@ -70,9 +72,9 @@ def test_a_missing_key_or_another_kind_of_server_is_not_a_pass(fleet, capsys):
     assert "Only Ekiden can be verified" in other
 
 
-def test_a_tolerance_forgives_a_small_drift_and_no_more(fleet, bug, capsys):
+def test_a_tolerance_forgives_a_small_drift_and_no_more(engine_client, bug, capsys):
     bug.write_text("drifts_after_a_cache_hit")
-    codes = [verify(fleet, capsys, "--tolerance", value)[0] for value in ("1e-3", "1e-5")]
+    codes = [verify(engine_client, capsys, "--tolerance", value)[0] for value in ("1e-3", "1e-5")]
     bug.write_text("")
     assert codes == [0, 3]
 
@@ -88,9 +90,9 @@ def test_a_tolerance_forgives_a_small_drift_and_no_more(fleet, bug, capsys):
         ("keeps_blocks", "3", "decode-0 gives everything back"),  # last: it leaves them stranded
     ],
 )
-def test_a_broken_promise_is_found(fleet, bug, capsys, name, promises, evidence):
+def test_a_broken_promise_is_found(engine_client, bug, capsys, name, promises, evidence):
     bug.write_text(name)
-    code, output = verify(fleet, capsys, "--wait-seconds", "2", "--timeout-seconds", "2")
+    code, output = verify(engine_client, capsys, "--wait-seconds", "2", "--timeout-seconds", "2")
     bug.write_text("")
     assert code == 3, output
     assert f"Broken: promise {promises}." in output

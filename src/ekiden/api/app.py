@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ekiden.api import openapi, pages, tokenization
 from ekiden.api.body import parse_body, read_body
-from ekiden.api.errors import Refusal, refusal_for
+from ekiden.api.errors import ErrorResponse, error_response
 from ekiden.api.openai.audio import SpeechExchange
 from ekiden.api.openai.chat import ChatExchange
 from ekiden.api.openai.replies import ChatReply, CompletionReply, Json
@@ -25,10 +25,10 @@ from ekiden.api.openai.request_parsing import read_chat, read_completion
 from ekiden.api.streaming import Exchange, check_model, json_response
 from ekiden.errors import EkidenError, UnavailableError
 from ekiden.frontend import metrics
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.fields import checks
 from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.input_processor import Intake
+from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.worker_link import ENGINE_PORT_HEADER
 from ekiden.protocol.status import WorkerStatus
 
@@ -104,19 +104,19 @@ async def show_docs() -> Response:
 
 @routes.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    fleet = _frontend(request).fleet
-    if not fleet.ready:
+    engine_client = _frontend(request).engine_client
+    if not engine_client.ready:
         raise UnavailableError("No worker is ready to serve. Try again shortly.")
     response = json_response({"status": "ok"})
-    if fleet.engine_port is not None:
-        response.headers[ENGINE_PORT_HEADER] = str(fleet.engine_port)
+    if engine_client.engine_port is not None:
+        response.headers[ENGINE_PORT_HEADER] = str(engine_client.engine_port)
     return response
 
 
 @routes.get("/metrics")
 async def show_metrics(request: Request) -> Response:
     frontend = _frontend(request)
-    scrape = await frontend.fleet.scrape(frontend.model, frontend.stages())
+    scrape = await frontend.engine_client.scrape(frontend.model, frontend.stages())
     return Response(scrape.render(), media_type=metrics.CONTENT_TYPE)
 
 
@@ -128,25 +128,25 @@ async def show_page() -> Response:
 @routes.get("/activity")
 async def show_activity(request: Request) -> Response:
     frontend = _frontend(request)
-    activity = frontend.fleet.activity.describe(time.monotonic())
+    activity = frontend.engine_client.activity.describe(time.monotonic())
     return json_response(activity | {"chat": frontend.tokenizer.template.exists})
 
 
 @routes.get("/status")
 async def status(request: Request) -> Response:
     frontend = _frontend(request)
-    workers = [_describe_worker(worker) for worker in await frontend.fleet.status()]
+    workers = [_describe_worker(worker) for worker in await frontend.engine_client.status()]
     return json_response({"model": frontend.model, "workers": workers, "stages": frontend.stages()})
 
 
-def _frontend(request: Request) -> Frontend:
-    frontend: Frontend | None = request.app.state.frontend
+def _frontend(request: Request) -> AsyncLLM:
+    frontend: AsyncLLM | None = request.app.state.frontend
     if frontend is None:
         raise UnavailableError("The model is still loading. Try again shortly.")
     return frontend
 
 
-async def _convert(request: Request, convert: Callable[[Fields, Intake], Json]) -> Response:
+async def _convert(request: Request, convert: Callable[[Fields, InputProcessor], Json]) -> Response:
     frontend, body = _frontend(request), await read_body(request)
     intake = frontend.intake()
 
@@ -165,7 +165,7 @@ def _describe_model(request: Request) -> dict[str, object]:
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "ekiden",
-        "max_model_len": frontend.fleet.max_model_len,
+        "max_model_len": frontend.engine_client.max_model_len,
     }
 
 
@@ -177,13 +177,13 @@ def _describe_worker(worker: WorkerStatus) -> dict[str, Any]:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        error = Refusal(400, "The connection closed before the body had arrived.")
+        error = ErrorResponse(400, "The connection closed before the body had arrived.")
     elif isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {checks.quote(request.scope['path'])}."
         if error.status_code == 404:
             message += " OpenAI's routes are under /v1, such as /v1/chat/completions."
-        error = Refusal(error.status_code, message, headers=error.headers)
-    return refusal_for(error).response()
+        error = ErrorResponse(error.status_code, message, headers=error.headers)
+    return error_response(error).response()
 
 
 class _KeyGuard:
@@ -202,7 +202,9 @@ class _KeyGuard:
             await pages.response(scope["path"], locked=True)(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
-        refusal = Refusal(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+        refusal = ErrorResponse(
+            401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"}
+        )
         await refusal.response()(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

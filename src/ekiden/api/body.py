@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Request
 
-from ekiden.api.errors import Refusal
+from ekiden.api.errors import ErrorResponse
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend.fields.checks import is_deeper
 from ekiden.frontend.fields.limits import (
@@ -27,7 +27,7 @@ async def read_body(request: Request) -> bytearray:
                 _check_size(len(body))
     except TimeoutError:
         message = f"The request's body did not arrive within {MAX_BODY_SECONDS} s."
-        raise Refusal(408, message, headers={"Connection": "close"}) from None
+        raise ErrorResponse(408, message, headers={"Connection": "close"}) from None
     return body
 
 
@@ -68,4 +68,4 @@ def _count_containers(body: bytearray) -> int:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
-        raise Refusal(413, message, code="body_too_large")
+        raise ErrorResponse(413, message, code="body_too_large")

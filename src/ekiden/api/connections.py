@@ -8,7 +8,7 @@ from typing import cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ekiden.api.errors import Refusal
+from ekiden.api.errors import ErrorResponse
 from ekiden.api.listener import BACKLOG
 from ekiden.frontend.fields import limits
 
@@ -95,7 +95,7 @@ class _Refused(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         room = self._room
         message = f"All {room.limit:,} connections are busy. Try again, or raise --max-connections."
-        body = Refusal(429, message, code="too_many_connections").body()
+        body = ErrorResponse(429, message, code="too_many_connections").body()
         cast(asyncio.Transport, transport).write(
             b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\n"
             b"retry-after: 1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"

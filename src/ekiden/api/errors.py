@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-class Refusal(EkidenError):
+class ErrorResponse(EkidenError):
     """An error whose HTTP status is already chosen."""
 
     def __init__(
@@ -45,16 +45,16 @@ class Refusal(EkidenError):
         return Response(self.body(), self.status, self.headers, "application/json")
 
 
-def refusal_for(error: Exception) -> Refusal:
+def error_response(error: Exception) -> ErrorResponse:
     retry = {"Retry-After": "1"}
     match error:
-        case Refusal():
+        case ErrorResponse():
             return error
         case InvalidRequestError():
-            return Refusal(400, str(error), error.param)
+            return ErrorResponse(400, str(error), error.param)
         case OverloadedError():
-            return Refusal(429, str(error), code="overloaded", headers=retry)
+            return ErrorResponse(429, str(error), code="overloaded", headers=retry)
         case UnavailableError():
-            return Refusal(503, str(error), code="unavailable", headers=retry)
+            return ErrorResponse(503, str(error), code="unavailable", headers=retry)
     logger.error("A request failed because of a bug in Ekiden.", exc_info=error)
-    return Refusal(500, "The server failed on this request. Its log has the details.")
+    return ErrorResponse(500, "The server failed on this request. Its log has the details.")

@@ -6,21 +6,21 @@ from itertools import chain, repeat
 
 from msgspec.structs import replace
 
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.fields import checks
 from ekiden.frontend.fields.limits import MAX_PROMPTS
-from ekiden.frontend.input_processor import Job
-from ekiden.frontend.output_processor import Generation
+from ekiden.frontend.input_processor import ProcessedRequest
+from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.protocol.requests import Export
 from ekiden.protocol.tickets import UNREADABLE, Ticket, ticket_from_json, ticket_to_json
 
 FIELD = "kv_transfer_params"
 
 
-class Transfer:
+class KVTransferParams:
     """One HTTP request's tickets. Whoever holds a ticket owes a release, so always `close` it."""
 
-    def __init__(self, value: object, frontend: Frontend) -> None:
+    def __init__(self, value: object, frontend: AsyncLLM) -> None:
         self._frontend = frontend
         self._fields = checks.mapping(FIELD, value)
         listed = self._fields.get("tickets")
@@ -34,7 +34,7 @@ class Transfer:
         value = self._fields.get("do_remote_decode", False)
         return checks.boolean(f"{FIELD}.do_remote_decode", value)
 
-    def start(self, jobs: Sequence[Job]) -> Generation:
+    def start(self, jobs: Sequence[ProcessedRequest]) -> OutputProcessor:
         if self.exporting:
             generation = self._frontend.start([_edit(job, goal=Export()) for job in jobs])
             self.close()
@@ -58,8 +58,8 @@ class Transfer:
         held, self._held = self._held, []
         for ticket in held:
             if ticket is not None:
-                self._frontend.fleet.discard(ticket)
+                self._frontend.engine_client.discard(ticket)
 
 
-def _edit(job: Job, **changes: object) -> Job:
+def _edit(job: ProcessedRequest, **changes: object) -> ProcessedRequest:
     return dataclasses.replace(job, request=replace(job.request, **changes))

@@ -12,7 +12,7 @@ from ekiden.api.app import make_app
 from ekiden.api.connections import make_protocol
 from ekiden.api.listener import BACKLOG
 from ekiden.config.options import Options, parse_origins
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.fields.limits import MAX_HEADER_BYTES
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
@@ -23,7 +23,7 @@ _LAST_WORDS_SECONDS = 0.3
 class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `Service` handles them, as it must also stop a start-up
+        yield  # `ApiServer` handles them, as it must also stop a start-up
 
     def cut_connections(self) -> None:
         """Each request then ends as if its client had hung up."""
@@ -31,18 +31,18 @@ class _HttpServer(uvicorn.Server):
             connection.transport.abort()
 
 
-class Service:
+class ApiServer:
     """SIGTERM lets running requests finish, for up to `drain_seconds`. Ctrl-C does not wait."""
 
     def __init__(self, listener: socket.socket, options: Options) -> None:
         self._listener = listener
-        self._drain_seconds = options.drain_seconds
-        self._app = make_app(options.api_key, parse_origins(options.allowed_origins))
+        self._drain_seconds = options.cluster.drain_seconds
+        self._app = make_app(options.server.api_key, parse_origins(options.server.allowed_origins))
         config = uvicorn.Config(
             self._app,
             # Built on h11: httptools bounds no header, and drops the body of a request that offers
             # an upgrade to HTTP/2, as Java's client does.
-            http=make_protocol(options.max_connections),
+            http=make_protocol(options.server.max_connections),
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
@@ -58,8 +58,8 @@ class Service:
 
     async def run(
         self,
-        opening: AbstractAsyncContextManager[Frontend],
-        on_ready: Callable[[Frontend], None],
+        opening: AbstractAsyncContextManager[AsyncLLM],
+        on_ready: Callable[[AsyncLLM], None],
     ) -> None:
         """Serve 503 while `opening` starts its workers, and then serve the front end it yields."""
         http = asyncio.create_task(self._http.serve([self._listener]))
@@ -69,7 +69,7 @@ class Service:
                 self._app.state.frontend = frontend
                 on_ready(frontend)
                 await asyncio.wait([http])
-                await frontend.fleet.wait_idle()
+                await frontend.engine_client.wait_idle()
 
         life = asyncio.create_task(live())
         for number, grace in ((signal.SIGINT, 0.0), (signal.SIGTERM, self._drain_seconds)):
@@ -90,7 +90,7 @@ class Service:
 
         self._http.should_exit = True
         if grace_seconds and self._app.state.frontend is not None:
-            self._app.state.frontend.fleet.announce_drain()
+            self._app.state.frontend.engine_client.announce_drain()
             asyncio.get_running_loop().call_later(grace_seconds, cancel)
         else:
             cancel()

@@ -13,14 +13,14 @@ from starlette.types import Receive, Scope, Send
 
 from ekiden.api import kv_transfer_params
 from ekiden.api.body import parse_body
-from ekiden.api.errors import Refusal, refusal_for
+from ekiden.api.errors import ErrorResponse, error_response
 from ekiden.api.openai.replies import Json, Reply
 from ekiden.api.openai.request_parsing import Order
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.fields import checks
 from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.input_processor import Intake
-from ekiden.frontend.output_processor import Delta, Generation
+from ekiden.frontend.input_processor import InputProcessor
+from ekiden.frontend.output_processor import Delta, OutputProcessor
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ _encode = msgspec.json.Encoder().encode
 class Cancellable(Response, ABC):
     """Does its work as it is sent, so that a hang-up cancels that work in any phase."""
 
-    def __init__(self, frontend: Frontend, body: bytearray) -> None:
+    def __init__(self, frontend: AsyncLLM, body: bytearray) -> None:
         super().__init__()
         self._frontend = frontend
         self._request_body = body
@@ -61,7 +61,7 @@ class Cancellable(Response, ABC):
         try:
             await self._answer(send)
         except Exception as error:
-            refusal = refusal_for(error)
+            refusal = error_response(error)
             if self._streaming:
                 await self._write(send, b"data: %b\n\n%b" % (refusal.body(), DONE), last=True)
             else:
@@ -89,9 +89,9 @@ class Cancellable(Response, ABC):
 class Exchange(Cancellable):
     def __init__(
         self,
-        frontend: Frontend,
+        frontend: AsyncLLM,
         body: bytearray,
-        read_order: Callable[[Fields, Intake], Order],
+        read_order: Callable[[Fields, InputProcessor], Order],
         reply_type: type[Reply],
     ) -> None:
         super().__init__(frontend, body)
@@ -102,7 +102,7 @@ class Exchange(Cancellable):
         frontend = self._frontend
         fields = await self._parse()
         with closing(
-            kv_transfer_params.Transfer(fields.get(kv_transfer_params.FIELD, {}), frontend)
+            kv_transfer_params.KVTransferParams(fields.get(kv_transfer_params.FIELD, {}), frontend)
         ) as transfer:
             order = await self._take_order(fields, transfer.exporting)
             with closing(transfer.start(order.jobs)) as generation:
@@ -125,10 +125,12 @@ class Exchange(Cancellable):
         await frontend.vet(order.jobs[0], order.grammar_field)  # all jobs have the same
         return order
 
-    async def _collect(self, generation: Generation, reply: Reply) -> Json:
+    async def _collect(self, generation: OutputProcessor, reply: Reply) -> Json:
         return await _render(reply.summary, reply, await generation.collect())
 
-    async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
+    async def _stream(
+        self, send: Send, order: Order, generation: OutputProcessor, reply: Reply
+    ) -> None:
         ended = False
         while not ended:
             deltas = await generation.read()
@@ -140,10 +142,10 @@ class Exchange(Cancellable):
             await self._write(send, b"".join(events), last=ended)
 
 
-def check_model(name: object, frontend: Frontend) -> None:
+def check_model(name: object, frontend: AsyncLLM) -> None:
     if checks.string("model", name) != frontend.model:
         message = f"The model {checks.quote(name)} is not served here. Ask for {frontend.model!r}."
-        raise Refusal(404, message, "model", "model_not_found")
+        raise ErrorResponse(404, message, "model", "model_not_found")
 
 
 def json_response(value: object) -> Response:

@@ -5,10 +5,10 @@ from ekiden.api.openai.request_parsing import read_conversation, read_flag
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend.fields import checks, limits
 from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.input_processor import Intake
+from ekiden.frontend.input_processor import InputProcessor
 
 
-def tokenize(fields: Fields, intake: Intake) -> Json:
+def tokenize(fields: Fields, intake: InputProcessor) -> Json:
     """A text may be longer than the model's context: finding that out is what this is for."""
     tokenizer, chat = intake.tokenizer, "messages" in fields
     if chat == ("prompt" in fields):
@@ -25,7 +25,7 @@ def tokenize(fields: Fields, intake: Intake) -> Json:
     }
 
 
-def detokenize(fields: Fields, intake: Intake) -> Json:
+def detokenize(fields: Fields, intake: InputProcessor) -> Json:
     listed = checks.array("tokens", fields.get("tokens"), limits.MAX_DETOKENIZED_TOKENS)
     tokens = [checks.integer("tokens", token, 0, intake.vocab_size - 1) for token in listed]
     return {"prompt": intake.tokenizer.decode(tokens, skip_special_tokens=False)}

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ekiden.errors import EkidenError
 from ekiden.kv_cache.layout import Layout
+from ekiden.protocol.forward_batch import BlockCopy, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.step import Copy, Draw, Slice
 
 # Handles, which only the back end that made them looks inside.
 Tensor: TypeAlias = Any  # float32 activations: one row for each token
@@ -164,7 +164,7 @@ class Device(Backend, Protocol):
     """A back end as the runner sees it. The methods stand in the order of their first use."""
 
     max_rows: int  # tokens in one pass
-    step_rows: int  # tokens in one step, unless the user says otherwise
+    default_batched_tokens: int  # tokens in one step, unless the user says otherwise
     max_outputs: int  # rows of vocabulary scores from one pass
 
     def layout(self) -> Layout: ...
@@ -176,16 +176,16 @@ class Device(Backend, Protocol):
 
     def prepare(self, model: Callable[[], Tensor]) -> None: ...
 
-    def copy(self, copy: Copy) -> None: ...
+    def copy(self, copy: BlockCopy) -> None: ...
 
-    def forward(self, slices: Sequence[Slice], outputs: Sequence[int]) -> Any:
+    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Any:
         """Return vocabulary scores for these rows of the pass, valid until the next one."""
 
     def score(self, scores: Any, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
         """One for each (row, target, how many alternatives)."""
 
     def draw(
-        self, scores: Any, wanted: Sequence[tuple[int, Draw]]
+        self, scores: Any, wanted: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[tuple[int, Logprob | None]]:
         """One for each (row, draw)."""
 

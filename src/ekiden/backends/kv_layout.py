@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 from ekiden.backends.interface import ITEM_BYTES
 from ekiden.kv_cache.layout import Group, Kind, Layout
-from ekiden.protocol.step import Slice
+from ekiden.protocol.forward_batch import SequenceChunk
 
 PANEL = 16
 CONVOLUTION_CHANNELS = 256
@@ -48,19 +48,21 @@ class Pool:
         """How many positions a query sees."""
         return min(self.window or NO_WINDOW, NO_WINDOW)
 
-    def join_tables(self, slices: Sequence[Slice], index: int) -> tuple[list[int], list[int]]:
+    def join_tables(
+        self, slices: Sequence[SequenceChunk], index: int
+    ) -> tuple[list[int], list[int]]:
         """Return (origins, entries): block b of slice s is entries[origins[s] + b].
 
         Kernels check no bounds, so a table that would send them astray stops here.
         """
         origins: list[int] = []
         entries: list[int] = []
-        for piece in slices:
-            table = piece.tables[index]
+        for chunk in slices:
+            table = chunk.tables[index]
             oldest = newest = first = 0
             if self.kind is not Kind.STATE:
-                oldest = max(piece.start - self.reach + 1, 0) // self.block_size
-                newest = (piece.start + len(piece.tokens) - 1) // self.block_size
+                oldest = max(chunk.start - self.reach + 1, 0) // self.block_size
+                newest = (chunk.start + len(chunk.tokens) - 1) // self.block_size
                 first = table.first
             if oldest < first or newest >= first + len(table.blocks):
                 raise ValueError(f"a table of group {index} does not cover its slice")
@@ -75,7 +77,7 @@ P = TypeVar("P", bound=Pool)
 
 
 @dataclass(frozen=True)
-class Share(Generic[P]):
+class LayerCache(Generic[P]):
     """One layer's part of every block of a pool."""
 
     pool: P
@@ -95,18 +97,18 @@ class Caches(Generic[P]):
         self._cache_format = "float32" if dtype == "float32" else "float16"
         self._pools: dict[tuple[Kind, int], P] = {}
 
-    def attention_cache(self, heads: int, head_dim: int, window: int | None) -> Share[P]:
+    def attention_cache(self, heads: int, head_dim: int, window: int | None) -> LayerCache[P]:
         kind = Kind.WINDOW if window else Kind.FULL
         values = heads * self._block_size * 2 * head_dim
-        return Share(*self._claim(kind, window or 0, values), heads, head_dim)
+        return LayerCache(*self._claim(kind, window or 0, values), heads, head_dim)
 
-    def convolution_cache(self, channels: int, taps: int) -> Share[P]:
+    def convolution_cache(self, channels: int, taps: int) -> LayerCache[P]:
         values = (taps - 1) * (channels + -channels % CONVOLUTION_CHANNELS)
-        return Share(*self._claim(Kind.STATE, 0, values), 1, channels, taps)
+        return LayerCache(*self._claim(Kind.STATE, 0, values), 1, channels, taps)
 
-    def scan_cache(self, heads: int, head_dim: int, state_size: int) -> Share[P]:
+    def scan_cache(self, heads: int, head_dim: int, state_size: int) -> LayerCache[P]:
         values = heads * (head_dim + -head_dim % PANEL) * state_size
-        return Share(*self._claim(Kind.STATE, 0, values), heads, head_dim, state_size)
+        return LayerCache(*self._claim(Kind.STATE, 0, values), heads, head_dim, state_size)
 
     def layout(self) -> Layout:
         groups = tuple(pool.group for pool in self._ordered_pools())

@@ -2,14 +2,14 @@
 
 import hashlib
 
+from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Draw
 
 # Scores are held within this, so that differences stay finite and only a ban is minus infinity.
 EXTREME = 1e37
 
 
-def uniform(draw: Draw) -> float:
+def uniform(draw: SamplingMetadata) -> float:
     """A number in [0, 1) that depends on the seed, the choice and the position alone."""
     name = f"{draw.sampling.seed},{draw.choice},{len(draw.prompt) + len(draw.output)}"
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Container
 from typing import Any
 
-from ekiden.config.options import Options, flag, make_options
+from ekiden.config.options import PART_OF, Options, flag, make_options
 
 # Heading: {field of Options: (type or choices, placeholder, help)}.
 _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
@@ -64,11 +64,11 @@ _FLAGS: dict[str, dict[str, tuple[Any, str | None, str]]] = {
     },
 }
 
-FIELDS = (*Options.__struct_fields__, "kv_transfer_config")  # which only sets other fields
+FIELDS = (*PART_OF, "kv_transfer_config")  # which only sets other fields
 
 
 def add_flags(parser: argparse.ArgumentParser, fields: Container[str]) -> None:
-    defaults = Options()
+    defaults = Options().flat()
     for heading, flags in _FLAGS.items():
         group = parser.add_argument_group(heading)
         for name, (kind, placeholder, text) in flags.items():
@@ -80,7 +80,7 @@ def add_flags(parser: argparse.ArgumentParser, fields: Container[str]) -> None:
             if kind is list:
                 group.add_argument(flag(name), action="append", metavar=placeholder, help=text)
                 continue
-            if default := getattr(defaults, name, None):
+            if default := defaults.get(name):
                 text += f" (default: {default})"
             accepted: dict[str, Any] = {"choices" if isinstance(kind, tuple) else "type": kind}
             group.add_argument(flag(name), metavar=placeholder, help=text, **accepted)

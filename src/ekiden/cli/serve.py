@@ -10,7 +10,7 @@ from ekiden.cli.startup import Host, say
 from ekiden.config.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
-    from ekiden.frontend.async_llm import Frontend
+    from ekiden.frontend.async_llm import AsyncLLM
 
 EXAMPLES = """examples:
   ekiden serve                               the default model, on one engine
@@ -38,14 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _open_frontend(options: Options) -> "AbstractAsyncContextManager[Frontend]":
+def _open_frontend(options: Options) -> "AbstractAsyncContextManager[AsyncLLM]":
     from ekiden.cluster.deployment import prepare
 
     deployment = prepare(options)
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator["Frontend"]:
-        say(f"Starting {options.model} on {_describe_workers(options)}.")
+    async def opening() -> AsyncIterator["AsyncLLM"]:
+        say(f"Starting {options.model.model} on {_describe_workers(options)}.")
         async with deployment as frontend:
             yield frontend
 
@@ -53,8 +53,8 @@ def _open_frontend(options: Options) -> "AbstractAsyncContextManager[Frontend]":
 
 
 def _describe_workers(options: Options) -> str:
-    if options.prefill:
-        return f"{options.prefill} prefill and {options.decode} decode workers"
-    if options.decode > 1:
-        return f"{options.decode} engines"
-    return "one engine" if options.role == "both" else f"one {options.role} worker"
+    if options.cluster.prefill:
+        return f"{options.cluster.prefill} prefill and {options.cluster.decode} decode workers"
+    if options.cluster.decode > 1:
+        return f"{options.cluster.decode} engines"
+    return "one engine" if options.cluster.role == "both" else f"one {options.cluster.role} worker"

@@ -15,7 +15,7 @@ from ekiden.api.listener import listen, url_of
 from ekiden.config.options import Options
 
 if TYPE_CHECKING:
-    from ekiden.frontend.async_llm import Frontend
+    from ekiden.frontend.async_llm import AsyncLLM
     from ekiden.frontend.worker_link import WorkerLink
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -30,31 +30,33 @@ class Host:
             signal.signal(number, lambda *_: os._exit(0))
         self._started = time.monotonic()
         self._options = options
-        self._listener = listen(options.host, options.port)
+        self._listener = listen(options.network.host, options.server.port)
         self._url = url_of(self._listener)
 
-    def serve(self, opening: "AbstractAsyncContextManager[Frontend]") -> None:
+    def serve(self, opening: "AbstractAsyncContextManager[AsyncLLM]") -> None:
         """Serve the front end that `opening` yields, until Ctrl-C or SIGTERM."""
         import uvloop
 
-        from ekiden.api.server import Service
+        from ekiden.api.server import ApiServer
 
         _log_to_stderr()
-        service = Service(self._listener, self._options)
+        service = ApiServer(self._listener, self._options)
         try:
             uvloop.run(service.run(opening, self._announce))
         finally:
             for number in _STOP_SIGNALS:  # an impatient second Ctrl-C must not print a traceback
                 signal.signal(number, signal.SIG_IGN)
 
-    def _announce(self, frontend: "Frontend") -> None:
-        fleet, seconds = frontend.fleet, time.monotonic() - self._started
-        context = f"{min(fleet.max_model_len, fleet.cache_tokens):,} tokens"
-        if fleet.cache_tokens < fleet.max_model_len:
-            context += f" (raise --kv-cache-memory-bytes for the model's {fleet.max_model_len:,})"
-        hint = ", with the key in EKIDEN_API_KEY" if self._options.api_key else ""
+    def _announce(self, frontend: "AsyncLLM") -> None:
+        engine_client, seconds = frontend.engine_client, time.monotonic() - self._started
+        context = f"{min(engine_client.max_model_len, engine_client.cache_tokens):,} tokens"
+        if engine_client.cache_tokens < engine_client.max_model_len:
+            context += (
+                f" (raise --kv-cache-memory-bytes for the model's {engine_client.max_model_len:,})"
+            )
+        hint = ", with the key in EKIDEN_API_KEY" if self._options.server.api_key else ""
         lines = [f"Ready at {self._url} after {seconds:.1f} s, with a context of {context}.", ""]
-        parts = {name: _describe(link) for name, link in fleet.workers.items()}
+        parts = {name: _describe(link) for name, link in engine_client.workers.items()}
         for stage in frontend.stages():
             parts[stage.id] = f"process {stage.pid}, speaking as {', '.join(stage.voices)}"
         width = max(map(len, parts))
@@ -68,7 +70,7 @@ class Host:
             lines.append(f"  {self._curl('/v1/audio/speech', {'input': 'Hello!'})} -o hello.mp3")
         say("\n".join([*lines, ""]))
 
-    def _example(self, frontend: "Frontend") -> str:
+    def _example(self, frontend: "AsyncLLM") -> str:
         body: dict[str, object] = {"model": frontend.model}
         if frontend.tokenizer.template.exists:
             path = "/v1/chat/completions"
@@ -76,12 +78,12 @@ class Host:
         else:
             path = "/v1/completions"
             body["prompt"] = "A relay race is"
-        body |= {"temperature": 0, "max_tokens": min(64, frontend.fleet.max_model_len // 2)}
+        body |= {"temperature": 0, "max_tokens": min(64, frontend.engine_client.max_model_len // 2)}
         return self._curl(path, body)
 
     def _curl(self, path: str, body: dict[str, object]) -> str:
         words = ["curl", self._url + path, "-H", "Content-Type: application/json"]
-        key = ' -H "Authorization: Bearer $EKIDEN_API_KEY"' if self._options.api_key else ""
+        key = ' -H "Authorization: Bearer $EKIDEN_API_KEY"' if self._options.server.api_key else ""
         return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
 
 

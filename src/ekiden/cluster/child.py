@@ -34,7 +34,9 @@ class Child:
         if launched.error is not None:
             raise EkidenError(launched.error)
         self._listening = True
-        return addresses.join(addresses.from_this_host(self._launch.options.host), launched.port)
+        return addresses.join(
+            addresses.from_this_host(self._launch.options.network.host), launched.port
+        )
 
     async def ended(self) -> str:
         assert self._process is not None
@@ -43,7 +45,7 @@ class Child:
     async def stop(self) -> None:
         """End the engine now, but for a moment in which it writes out its pending saves."""
         try:
-            if self._process and self._launch.options.kv_store and self._listening:
+            if self._process and self._launch.options.transfer.kv_store and self._listening:
                 with suppress(ProcessLookupError, TimeoutError):
                     self._process.send_signal(signal.SIGINT)
                     await asyncio.wait_for(self._process.wait(), SAVE_SECONDS)

@@ -9,37 +9,39 @@ from ekiden.cluster import local
 from ekiden.cluster.ray import launcher
 from ekiden.cluster.resources import choose_device, usable_cores
 from ekiden.config.options import Options
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.kv_transfer import registry
 from ekiden.kv_transfer.stores import urls
 from ekiden.models.loader.hub import fetch
 from ekiden.speech.deployment import leave_cores, plan_stage, run_speech
-from ekiden.speech.messages import Setup
+from ekiden.speech.messages import StageSetup
 
 
-def prepare(options: Options) -> AbstractAsyncContextManager[Frontend]:
+def prepare(options: Options) -> AbstractAsyncContextManager[AsyncLLM]:
     """Do what blocks, such as a download. Entering the result starts the workers."""
-    if options.ray_address is not None:
+    if options.cluster.ray_address is not None:
         extras.require("ray", "ray")
-        for url in options.kv_store:  # the nodes check the rest, as this host may run no engine
+        for (
+            url
+        ) in options.transfer.kv_store:  # the nodes check the rest, as this host may run no engine
             urls.check(url)
         return _with_speech(launcher.deploy(options), plan_stage(options, usable_cores()), options)
-    registry.check(options.connector, options.kv_store)
+    registry.check(options.transfer.connector, options.transfer.kv_store)
     options = choose_device(options)  # before a download that could be for nothing
     stage = plan_stage(options, usable_cores())
-    folder = fetch(options.model)
+    folder = fetch(options.model.model)
     workers = local.deploy(leave_cores(options, stage, usable_cores()), folder, Tokenizer(folder))
     return _with_speech(workers, stage, options)
 
 
 @asynccontextmanager
 async def _with_speech(
-    workers: AbstractAsyncContextManager[Frontend], stage: Setup | None, options: Options
-) -> AsyncIterator[Frontend]:
+    workers: AbstractAsyncContextManager[AsyncLLM], stage: StageSetup | None, options: Options
+) -> AsyncIterator[AsyncLLM]:
     """The stage runs beside the front end, wherever the engines are."""
     async with (
         workers as frontend,
-        run_speech(stage, options, frontend.tokenizer, frontend.fleet) as speech,
+        run_speech(stage, options, frontend.tokenizer, frontend.engine_client) as speech,
     ):
         yield replace(frontend, speech=speech)

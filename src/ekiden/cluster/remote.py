@@ -11,8 +11,8 @@ import httpx
 
 from ekiden.config.options import Options
 from ekiden.errors import EkidenError
-from ekiden.frontend.async_llm import Frontend
-from ekiden.frontend.engine_client import Fleet
+from ekiden.frontend.async_llm import AsyncLLM
+from ekiden.frontend.engine_client import EngineClient
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.frontend.worker_link import ENGINE_PORT_HEADER, WorkerLink
 from ekiden.ipc import addresses
@@ -22,7 +22,7 @@ from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 
 
 @asynccontextmanager
-async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIterator[Frontend]:
+async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIterator[AsyncLLM]:
     """Yield once a decoder has been reached. `urls` has the workers of each role."""
     parsed = {role: list(map(_parse, texts)) for role, texts in urls.items()}
     everyone = [url for group in parsed.values() for url in group]
@@ -34,18 +34,18 @@ async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIt
             for role, group in parsed.items()
             for number, url in enumerate(group)
         ]
-        async with Fleet(workers, options, cluster_key()) as fleet:
-            yield await borrow_tokenizer(options, fleet)
+        async with EngineClient(workers, options, cluster_key()) as engine_client:
+            yield await borrow_tokenizer(options, engine_client)
 
 
-async def borrow_tokenizer(options: Options, fleet: Fleet) -> Frontend:
+async def borrow_tokenizer(options: Options, engine_client: EngineClient) -> AsyncLLM:
     """A front end for a host that need not have the model: the tokenizer comes from a worker."""
-    model = await _describe_model(fleet)
+    model = await _describe_model(engine_client)
     with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
         for name in model.files.keys() & TEXT_FILES:
             Path(folder, name).write_bytes(model.files[name])
         tokenizer = await asyncio.to_thread(Tokenizer, Path(folder))
-    return Frontend(options.served_model_name or model.name, fleet, tokenizer)
+    return AsyncLLM(options.model.served_model_name or model.name, engine_client, tokenizer)
 
 
 def _parse(text: str) -> httpx.URL:
@@ -72,13 +72,13 @@ async def _locate(http: httpx.AsyncClient, url: httpx.URL) -> str:
     return addresses.join(url.host, int(port))
 
 
-async def _describe_model(fleet: Fleet) -> ModelFiles:
+async def _describe_model(engine_client: EngineClient) -> ModelFiles:
     """Ask a decoder, since the first decoder to be reached decides which model is served."""
     while True:
-        for worker in fleet.workers.values():
+        for worker in engine_client.workers.values():
             if (
                 worker.role != "prefill"
-                and fleet.can_serve(worker)
+                and engine_client.can_serve(worker)
                 and (model := await worker.describe())
             ):
                 return model

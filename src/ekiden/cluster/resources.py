@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from ekiden.backends.cuda import gpus
 from ekiden.config.options import Options
@@ -24,34 +23,34 @@ log = logging.getLogger(__name__)
 def resolve(options: Options, folder: Path, engines: int) -> Options:
     """Fill in the device, threads and cache size of each engine, where the user left them open."""
     options = choose_device(options)
-    options = replace(options, threads=options.threads or max(usable_cores() // engines, 1))
-    if options.device == "cuda":  # the engine sizes its cache, once it has measured a step
+    options = options.updated(threads=options.model.threads or max(usable_cores() // engines, 1))
+    if options.model.device == "cuda":  # the engine sizes its cache, once it has measured a step
         return options
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
     cache = max(int((free_memory() - weights) * CACHE_SHARE / engines), MIN_CACHE_BYTES)
-    return replace(options, kv_cache_memory_bytes=options.kv_cache_memory_bytes or cache)
+    return options.updated(kv_cache_memory_bytes=options.cache.kv_cache_memory_bytes or cache)
 
 
 def choose_device(options: Options) -> Options:
     """Settle `auto`, or raise if `cuda` was asked for and cannot run on this host."""
-    if options.device == "cuda":
+    if options.model.device == "cuda":
         gpus.require()
-    if options.device != "auto":
+    if options.model.device != "auto":
         return options
     if not options.may_use_gpu or gpus.interpreted() or not gpus.usable():
-        return replace(options, device="cpu")
+        return options.updated(device="cpu")
     try:
         gpus.require()
     except EkidenError as error:
         log.warning("Running on the CPU, although there is a GPU. %s", error)
-        return replace(options, device="cpu")
+        return options.updated(device="cpu")
     log.warning("Running on the GPU. %s", gpus.UNVERIFIED)
-    return replace(options, device="cuda")
+    return options.updated(device="cuda")
 
 
 def spread(options: Options, engines: int) -> list[tuple[str | None, int | None]]:
     """Give each engine a GPU in turn, and an equal share of what is free on it."""
-    if options.device != "cuda" or not (found := gpus.require()):
+    if options.model.device != "cuda" or not (found := gpus.require()):
         return [(None, None)] * engines
     chosen = [found[index % len(found)] for index in range(engines)]
     # Measured once, before any engine starts, so that neither a race nor a restart moves a share.

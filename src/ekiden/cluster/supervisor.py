@@ -8,11 +8,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from msgspec.structs import replace
-
 from ekiden.config.options import PORTS_PER_ENGINE, Options
 from ekiden.errors import EkidenError
-from ekiden.frontend.engine_client import Fleet
+from ekiden.frontend.engine_client import EngineClient
 from ekiden.frontend.worker_link import WorkerLink
 from ekiden.ipc.child_process import FROZEN_TIMEOUTS, BackOff
 
@@ -43,13 +41,16 @@ class Member:
     options: Options  # the engine's own
 
 
-def roster(options: Options) -> list[Member]:
-    counts = {"prefill": options.prefill, "decode": options.decode}
+def plan_members(options: Options) -> list[Member]:
+    counts = {"prefill": options.cluster.prefill, "decode": options.cluster.decode}
     members: list[Member] = []
-    for role, count in (counts if options.decode else {options.role: 1}).items():
+    for role, count in (counts if options.cluster.decode else {options.cluster.role: 1}).items():
         for number in range(count):
-            port = options.engine_port and options.engine_port + PORTS_PER_ENGINE * len(members)
-            own = replace(options, api_key=None, port=0, engine_port=port, prefill=0, decode=0)
+            port = (
+                options.network.engine_port
+                and options.network.engine_port + PORTS_PER_ENGINE * len(members)
+            )
+            own = options.updated(api_key=None, port=0, engine_port=port, prefill=0, decode=0)
             members.append(Member(f"{'engine' if role == 'both' else role}-{number}", role, own))
     return members
 
@@ -57,17 +58,19 @@ def roster(options: Options) -> list[Member]:
 @asynccontextmanager
 async def supervise(
     engines: Mapping[Member, Engine], options: Options, key: bytes
-) -> AsyncIterator[Fleet]:
+) -> AsyncIterator[EngineClient]:
     """Start the engines, and yield once all are healthy. Stopping them is left to the caller."""
     supervisors = [_Supervisor(member, engine) for member, engine in engines.items()]
     tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
     try:
         await asyncio.gather(*tasks)
-        async with Fleet([supervisor.link for supervisor in supervisors], options, key) as fleet:
+        async with EngineClient(
+            [supervisor.link for supervisor in supervisors], options, key
+        ) as engine_client:
             for supervisor in supervisors:
                 await supervisor.reach()
             tasks = [asyncio.create_task(supervisor.keep_running()) for supervisor in supervisors]
-            yield fleet
+            yield engine_client
     finally:
         for task in tasks:
             task.cancel()
@@ -89,7 +92,7 @@ class _Supervisor:
         self._listening.set()
         self._restart_seconds = self._restart_seconds or (
             starts * (time.monotonic() - began)
-            + timeouts * self._member.options.worker_timeout_seconds
+            + timeouts * self._member.options.cluster.worker_timeout_seconds
         )
 
     async def reach(self) -> None:
@@ -131,7 +134,7 @@ class _Supervisor:
         misses = 0
         while misses <= FROZEN_TIMEOUTS:
             with suppress(TimeoutError):
-                seconds = self._member.options.worker_timeout_seconds
+                seconds = self._member.options.cluster.worker_timeout_seconds
                 return await asyncio.wait_for(self._engine.ended(), seconds)
             misses = 0 if self.link.connected.is_set() else misses + 1
         return "is frozen or out of reach"

@@ -1,7 +1,7 @@
 """The settings of a deployment: the flags of `ekiden serve`, and the keywords of `LLM`."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -37,97 +37,145 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None means "choose from the model and the machine". docs/flags.md describes each field."""
-
+class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str = DEFAULT_MODEL
-    host: str = "127.0.0.1"
-    port: int = 8000
-    advertise_host: str | None = None
-    engine_port: int | None = None
-    ray_address: str | None = None
-    api_key: str | None = None
     served_model_name: str | None = None
-    allowed_origins: str = ""
-    max_connections: int = 4096
-    prefill: int = 0
-    decode: int = 0
-    role: Role = "both"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32"] = "auto"
     quantization: Literal["int8"] | None = None
     max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None
+    threads: int | None = None  # for each engine
+
+
+class CacheOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     block_size: int = 16
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
+
+
+class SchedulerOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
     enable_speculation: bool = True
-    threads: int | None = None  # for each engine
-    min_remote_prefill_tokens: int | None = None
     max_queued_requests: int = 1024
-    lease_seconds: float = 30.0
-    transfer_timeout_seconds: float = 10.0
-    worker_timeout_seconds: float = 5.0
-    drain_seconds: float = 30.0
+
+
+class TransferOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     connector: tuple[str, ...] = ()  # the preferred one first; tcp always follows
     kv_store: tuple[str, ...] = ()  # URLs, nearest first; they may hold passwords
+    min_remote_prefill_tokens: int | None = None
+    lease_seconds: float = 30.0
+    transfer_timeout_seconds: float = 10.0
+
+
+class NetworkOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: str = "127.0.0.1"
+    advertise_host: str | None = None
+    engine_port: int | None = None
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    port: int = 8000
+    api_key: str | None = None
+    allowed_origins: str = ""
+    max_connections: int = 4096
+
+
+class ClusterOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prefill: int = 0
+    decode: int = 0
+    role: Role = "both"
+    ray_address: str | None = None
+    worker_timeout_seconds: float = 5.0
+    drain_seconds: float = 30.0
+
+
+class SpeechOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     voice: tuple[str, ...] = ()
     pipeline: str | None = None
 
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None means "choose from the model and the machine". docs/flags.md describes each field."""
+
+    model: ModelOptions = ModelOptions()
+    cache: CacheOptions = CacheOptions()
+    scheduler: SchedulerOptions = SchedulerOptions()
+    transfer: TransferOptions = TransferOptions()
+    network: NetworkOptions = NetworkOptions()
+    server: ServerOptions = ServerOptions()
+    cluster: ClusterOptions = ClusterOptions()
+    speech: SpeechOptions = SpeechOptions()
+
     def __post_init__(self) -> None:
         for name, (least, greatest) in _RANGES.items():
-            value = getattr(self, name)
+            value = self.flat()[name]
             if value is not None and not least <= value <= greatest:
                 raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {greatest}.")
-        if self.role != "both" and (self.prefill or self.decode):
+        if self.cluster.role != "both" and (self.cluster.prefill or self.cluster.decode):
             raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
-        if self.prefill and not self.decode:
+        if self.cluster.prefill and not self.cluster.decode:
             raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
         for name in ("connector", "kv_store"):
-            if len(getattr(self, name)) > MAX_SOURCES:
+            if len(self.flat()[name]) > MAX_SOURCES:
                 raise EkidenError(f"{flag(name)} may be given at most {MAX_SOURCES} times.")
-        if self.kv_store and not self.enable_prefix_caching:
+        if self.transfer.kv_store and not self.cache.enable_prefix_caching:
             raise EkidenError("--kv-store keeps prefixes: drop it, or --no-enable-prefix-caching.")
-        if self.quantization and self.device == "cuda":
+        if self.model.quantization and self.model.device == "cuda":
             raise EkidenError("Only the CPU has --quantization: drop it, or --device cuda.")
-        if self.api_key == "":
+        if self.server.api_key == "":
             raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
-        parse_origins(self.allowed_origins)
+        parse_origins(self.server.allowed_origins)
         self._check_engine_ports()
         self._check_ray()
 
+    def flat(self) -> dict[str, Any]:
+        """Every value, under its flag's name."""
+        return {name: getattr(getattr(self, part), name) for name, part in PART_OF.items()}
+
+    def updated(self, **values: object) -> "Options":
+        return _from_flat(self.flat() | values)
+
     @property
     def may_use_gpu(self) -> bool:
-        return self.device != "cpu" and self.quantization is None
+        return self.model.device != "cpu" and self.model.quantization is None
 
     @property
     def engines(self) -> int:
-        return max(self.prefill + self.decode, 1)
+        return max(self.cluster.prefill + self.cluster.decode, 1)
 
     def _check_engine_ports(self) -> None:
-        if self.engine_port is None:
+        if self.network.engine_port is None:
             return
-        last = self.engine_port + PORTS_PER_ENGINE * self.engines - 1
-        need = f"The engines need ports {self.engine_port} to {last}"
+        last = self.network.engine_port + PORTS_PER_ENGINE * self.engines - 1
+        need = f"The engines need ports {self.network.engine_port} to {last}"
         if last > 65535:
             raise EkidenError(f"{need}, but ports end at 65535. Lower --engine-port.")
-        if self.engine_port <= self.port <= last:
+        if self.network.engine_port <= self.server.port <= last:
             raise EkidenError(f"{need}, and --port is among them. Move it, or --engine-port.")
 
     def _check_ray(self) -> None:
-        if self.ray_address is None:
+        if self.cluster.ray_address is None:
             return
-        match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", self.ray_address)
+        match = re.fullmatch(
+            r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", self.cluster.ray_address
+        )
         if match is None or not 0 < int(match[1] or 1) < 2**16:
             raise EkidenError(
-                f"--ray-address is {self.ray_address!r}, but must be `auto`, or the head's "
+                f"--ray-address is {self.cluster.ray_address!r}, but must be `auto`, or the head's "
                 "host and port, like 10.0.0.1:6379. Run Ekiden on one of the cluster's nodes."
             )
-        if self.role != "both":
+        if self.cluster.role != "both":
             raise EkidenError("--role starts a worker on this host: drop it, or --ray-address.")
-        if self.advertise_host:
+        if self.network.advertise_host:
             raise EkidenError("On Ray, each worker has its node's address: drop --advertise-host.")
+
+
+PART_OF = {
+    name: part.name
+    for part in msgspec.structs.fields(Options)
+    for name in part.type.__struct_fields__
+}
 
 
 def make_options(**values: object) -> Options:
@@ -142,10 +190,20 @@ def make_options(**values: object) -> Options:
         for name, value in translate(config).items():
             if values.setdefault(name, value) != value:
                 raise EkidenError(f"--kv-transfer-config and {flag(name)} disagree. Drop one.")
+    return _from_flat(values)
+
+
+def _from_flat(values: dict[str, Any]) -> Options:
+    if unknown := [name for name in values if name not in PART_OF]:
+        raise EkidenError(f"Bad option: Object contains unknown field `{unknown[0]}`.")
+    parts = {}
     try:
-        return msgspec.convert(values, Options)
+        for part in msgspec.structs.fields(Options):
+            own = {name: value for name, value in values.items() if PART_OF[name] == part.name}
+            parts[part.name] = msgspec.convert(own, part.type)
     except msgspec.ValidationError as error:
         raise EkidenError(f"Bad option: {error}.") from None
+    return Options(**parts)
 
 
 def flag(field: str) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ekiden.kv_cache.block_pool import Ledger
+from ekiden.kv_cache.block_pool import BlockPool
 from ekiden.kv_cache.layout import Layout
 from ekiden.protocol.events import Command, Send
 from ekiden.protocol.messages import Message
@@ -12,7 +12,7 @@ from ekiden.timers import Timers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class CoreConfig:
     boot: str
     address: str  # where peers reach this engine
     cluster_key: bytes = field(repr=False)
@@ -46,9 +46,9 @@ class Totals:
 
 
 class Context:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: CoreConfig) -> None:
         self.config = config
-        self.ledger = Ledger(config.pool_blocks)
+        self.block_pool = BlockPool(config.pool_blocks)
         self.timers = Timers()
         self.totals = Totals()
         self.commands: list[Command] = []

@@ -9,7 +9,7 @@ class Phase(Enum):
     RESERVED = auto()  # holds room for its prompt, and waits for a ticket
     LOADING = auto()
     RUNNING = auto()
-    PAUSED = auto()  # gave its memory back, and waits at the head of the queue
+    PREEMPTED = auto()  # gave its memory back, and waits at the head of the queue
     CLOSED = auto()
 
 
@@ -21,7 +21,7 @@ class Cause(Enum):
     START_LOAD = auto()
     END_LOAD = auto()
     ALL_LOADED = auto()
-    GIVE_BACK = auto()  # a preemption, or a load that fell through
+    PREEMPT = auto()  # a preemption, or a load that fell through
     CLOSE = auto()
 
 
@@ -31,13 +31,13 @@ TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
     (Phase.QUEUED, Cause.ADMIT): Phase.RUNNING,
     (Phase.QUEUED, Cause.RESERVE): Phase.RESERVED,
     (Phase.RESERVED, Cause.START_LOAD): Phase.LOADING,
-    (Phase.RESERVED, Cause.GIVE_BACK): Phase.PAUSED,
+    (Phase.RESERVED, Cause.PREEMPT): Phase.PREEMPTED,
     (Phase.LOADING, Cause.END_LOAD): Phase.RESERVED,
     (Phase.RESERVED, Cause.ALL_LOADED): Phase.RUNNING,
-    (Phase.LOADING, Cause.GIVE_BACK): Phase.PAUSED,
-    (Phase.RUNNING, Cause.GIVE_BACK): Phase.PAUSED,
-    (Phase.PAUSED, Cause.ADMIT): Phase.RUNNING,
-    (Phase.PAUSED, Cause.RESERVE): Phase.RESERVED,
+    (Phase.LOADING, Cause.PREEMPT): Phase.PREEMPTED,
+    (Phase.RUNNING, Cause.PREEMPT): Phase.PREEMPTED,
+    (Phase.PREEMPTED, Cause.ADMIT): Phase.RUNNING,
+    (Phase.PREEMPTED, Cause.RESERVE): Phase.RESERVED,
     **{(phase, Cause.CLOSE): Phase.CLOSED for phase in Phase if phase is not Phase.CLOSED},
 }
 """A pair that is not listed is a late or repeated event, and does nothing."""

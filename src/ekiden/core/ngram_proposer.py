@@ -12,7 +12,7 @@ _SEARCHED_TOKENS = 8192
 _WIDTH = array("I").itemsize
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._packed = bytearray()  # searched in C, which costs less than keeping an index

@@ -5,82 +5,88 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ekiden.core.context import Context
-from ekiden.core.grammar_masks import Constraints
-from ekiden.core.handoff.kv_loader import Loads
+from ekiden.core.grammar_masks import GrammarMasks
+from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.lifecycle import Cause, Phase
-from ekiden.core.sequence import Lines, Sequence
+from ekiden.core.sequence import RequestQueues, SequenceState
 from ekiden.core.snapshots import Snapshots
 from ekiden.kv_cache.block_pool import Holder
 from ekiden.kv_cache.layout import Kind
-from ekiden.kv_cache.prefix_cache import in_ledger, resume_position
-from ekiden.protocol.step import Copy, Draw, Score, Slice, Step
+from ekiden.kv_cache.prefix_cache import in_pool, resume_position
+from ekiden.protocol.forward_batch import (
+    BlockCopy,
+    ForwardBatch,
+    PromptLogprobs,
+    SamplingMetadata,
+    SequenceChunk,
+)
 
 
 @dataclass
-class Batch:
+class ScheduledStep:
     """A step, with what the core must remember about it."""
 
     holder: Holder
     budget: int  # tokens still to be given out
-    slices: dict[Sequence, Slice] = field(default_factory=dict)
-    before: list[Copy] = field(default_factory=list)
-    snapshots: dict[Sequence, list[Copy]] = field(default_factory=dict)
-    ready: list[Sequence] = field(default_factory=list)  # exports with nothing to compute
+    slices: dict[SequenceState, SequenceChunk] = field(default_factory=dict)
+    before: list[BlockCopy] = field(default_factory=list)
+    snapshots: dict[SequenceState, list[BlockCopy]] = field(default_factory=dict)
+    ready: list[SequenceState] = field(default_factory=list)  # exports with nothing to compute
 
-    def step(self) -> Step:
+    def step(self) -> ForwardBatch:
         after = tuple(copy for copies in self.snapshots.values() for copy in copies)
-        return Step(tuple(self.slices.values()), tuple(self.before), after)
+        return ForwardBatch(tuple(self.slices.values()), tuple(self.before), after)
 
 
 class Scheduler:
     def __init__(
         self,
         context: Context,
-        lines: Lines,
-        loads: Loads,
+        queues: RequestQueues,
+        loader: KVLoader,
         snapshots: Snapshots,
-        constraints: Constraints,
+        masks: GrammarMasks,
     ) -> None:
         self._context = context
         self._config = context.config
-        self._lines = lines
-        self._loads = loads
+        self._queues = queues
+        self._loader = loader
         self._snapshots = snapshots
-        self._constraints = constraints
+        self._masks = masks
         # A wrong guess is simply overwritten in an attention cache, but it would spoil a state.
         has_state = any(group.kind is Kind.STATE for group in self._config.layout.groups)
         self._speculation_rows = 0 if has_state else self._config.speculation_rows
 
-    def choose(self, may_preempt: bool) -> Batch:
+    def choose(self, may_preempt: bool) -> ScheduledStep:
         """Call only between steps. Those that hold memory go before those that wait for it."""
-        batch = Batch(("step", self._context.serial()), self._config.max_num_batched_tokens)
+        batch = ScheduledStep(("step", self._context.serial()), self._config.max_num_batched_tokens)
         self._make_room(may_preempt)
         # Streams before prompts, so that a long prompt cannot take a stream's turn.
-        for sequence in sorted(self._lines.running, key=lambda s: s.end - s.computed > 1):
+        for sequence in sorted(self._queues.running, key=lambda s: s.end - s.computed > 1):
             self._add(batch, sequence)
         self.admit(batch)
         self._speculate(batch)
-        for sequence, piece in batch.slices.items():
-            position = piece.start + len(piece.tokens)
+        for sequence, chunk in batch.slices.items():
+            position = chunk.start + len(chunk.tokens)
             if copies := self._snapshots.take(sequence, position, batch.holder):
                 batch.snapshots[sequence] = copies
         return batch
 
-    def admit(self, batch: Batch | None) -> None:
+    def admit(self, batch: ScheduledStep | None) -> None:
         """Admit from the head of the queue. Hand-offs need no batch: they start during a step."""
-        lines = self._lines
-        while lines.waiting and lines.active < self._config.max_num_seqs:
-            sequence = next(iter(lines.waiting))
+        queues = self._queues
+        while queues.waiting and queues.active < self._config.max_num_seqs:
+            sequence = next(iter(queues.waiting))
             position = self._cached_position(sequence)
-            if plan := self._loads.plan(sequence, position):
-                found = self._loads.reserve(sequence, plan)
+            if plan := self._loader.plan(sequence, position):
+                found = self._loader.reserve(sequence, plan)
             elif batch is not None and batch.budget:
                 found = self._resume(batch, sequence, position)
             else:
                 found = None
             if found is None:
                 return
-            self._constraints.ask(sequence)
+            self._masks.ask(sequence)
             if sequence.cached is None:
                 sequence.cached = position
                 self._snapshots.mark(sequence)
@@ -92,33 +98,33 @@ class Scheduler:
 
     def _make_room(self, may_preempt: bool) -> None:
         """Give each running sequence room for one more token, at the cost of the youngest."""
-        for sequence in list(self._lines.running):
+        for sequence in list(self._queues.running):
             wanted = sequence.computed + 1
             while sequence.phase is Phase.RUNNING and sequence.tables.grow(wanted) < wanted:
                 if not may_preempt:
                     break
-                self._lines.move(next(reversed(self._lines.running)), Cause.GIVE_BACK)
+                self._queues.move(next(reversed(self._queues.running)), Cause.PREEMPT)
                 self._context.totals.preemptions += 1
 
-    def _cached_position(self, sequence: Sequence) -> int:
+    def _cached_position(self, sequence: SequenceState) -> int:
         if not self._config.prefix_caching:
             return 0
         # The last token always runs, and so does any whose successor has no score yet.
         limit = len(sequence.tokens) - 1 if sequence.scores is None else len(sequence.scores)
-        has = in_ledger(self._context.ledger, sequence.keys)
+        has = in_pool(self._context.block_pool, sequence.keys)
         return resume_position(self._config.layout, has, limit)
 
-    def _resume(self, batch: Batch, sequence: Sequence, position: int) -> int | None:
+    def _resume(self, batch: ScheduledStep, sequence: SequenceState, position: int) -> int | None:
         copies = sequence.tables.resume(sequence.keys, position, sequence.end, batch.holder)
         if copies is None:
             return None
         batch.before += copies
         sequence.computed = position
-        self._loads.forget(sequence, "unneeded")
-        self._lines.move(sequence, Cause.ADMIT)
+        self._loader.forget(sequence, "unneeded")
+        self._queues.move(sequence, Cause.ADMIT)
         return position
 
-    def _add(self, batch: Batch, sequence: Sequence) -> None:
+    def _add(self, batch: ScheduledStep, sequence: SequenceState) -> None:
         start = sequence.computed
         if start == sequence.end:
             batch.ready.append(sequence)
@@ -138,28 +144,28 @@ class Scheduler:
         if sequence.siblings and start == sequence.target:
             self._fork(batch, sequence)
 
-    def _speculate(self, batch: Batch) -> None:
+    def _speculate(self, batch: ScheduledStep) -> None:
         """Fill a small step with guesses. It waits on the weights, so more rows cost little."""
         used = self._config.max_num_batched_tokens - batch.budget
         share = min(self._speculation_rows - used, batch.budget) // max(len(batch.slices), 1)
         if share <= 0:
             return
-        for sequence, piece in batch.slices.items():
-            goal, draw, end = sequence.goal, piece.draw, len(sequence.tokens)
-            if goal is None or draw is None or piece.score or draw.allowed:
+        for sequence, chunk in batch.slices.items():
+            goal, draw, end = sequence.goal, chunk.sample, len(sequence.tokens)
+            if goal is None or draw is None or chunk.prompt_logprobs or draw.grammar_bitmask:
                 continue
             # The same tokens must be banned in every row.
             last = min(goal.min_tokens, goal.max_tokens) if draw.banned else goal.max_tokens
-            guess = sequence.drafter.guess(min(share, last - sequence.written - 1))
+            guess = sequence.proposer.guess(min(share, last - sequence.written - 1))
             if guess := guess[: sequence.tables.grow(end + len(guess)) - end]:
-                batch.slices[sequence] = Slice(
-                    (*piece.tokens, *guess),
-                    piece.start,
+                batch.slices[sequence] = SequenceChunk(
+                    (*chunk.tokens, *guess),
+                    chunk.start,
                     sequence.tables.view(),
-                    replace(draw, drafts=len(guess)),
+                    replace(draw, num_draft_tokens=len(guess)),
                 )
 
-    def _fork(self, batch: Batch, parent: Sequence) -> None:
+    def _fork(self, batch: ScheduledStep, parent: SequenceState) -> None:
         """Start the other choices from the parent's prefill. Any that has no room queues."""
         siblings, parent.siblings = parent.siblings, []
         for sibling in siblings:
@@ -167,28 +173,35 @@ class Scheduler:
                 continue
             sibling.cached, sibling.counted = parent.cached, parent.target
             copies = None
-            if self._lines.active < self._config.max_num_seqs:
+            if self._queues.active < self._config.max_num_seqs:
                 copies = sibling.tables.fork(parent.tables, parent.target, batch.holder)
             if copies is None:
-                self._lines.enqueue(sibling, first=True)
+                self._queues.enqueue(sibling, first=True)
                 continue
             batch.before += copies
-            sibling.computed, sibling.allowed = parent.target, parent.allowed
-            self._lines.move(sibling, Cause.ADMIT)
+            sibling.computed, sibling.grammar_bitmask = parent.target, parent.grammar_bitmask
+            self._queues.move(sibling, Cause.ADMIT)
             self._add(batch, sibling)
 
 
-def _slice(sequence: Sequence, start: int, end: int) -> Slice:
+def _slice(sequence: SequenceState, start: int, end: int) -> SequenceChunk:
     prompt, goal = sequence.request.prompt, sequence.goal
     draw = score = None
     if goal is not None and end == len(sequence.tokens):
-        banned = () if sequence.allowed else sequence.banned  # a mask has seen to them
+        banned = () if sequence.grammar_bitmask else sequence.banned  # a mask has seen to them
         output = tuple(sequence.tokens[len(prompt) :])
-        draw = Draw(
-            goal.sampling, sequence.choice, prompt, output, banned, allowed=sequence.allowed
+        draw = SamplingMetadata(
+            goal.sampling,
+            sequence.choice,
+            prompt,
+            output,
+            banned,
+            grammar_bitmask=sequence.grammar_bitmask,
         )
     if goal is not None and sequence.scores is not None:
         first = len(sequence.scores)
         if targets := prompt[first + 1 : end + 1]:
-            score = Score(first - start, targets, goal.sampling.logprobs or 0)
-    return Slice(tuple(sequence.tokens[start:end]), start, sequence.tables.view(), draw, score)
+            score = PromptLogprobs(first - start, targets, goal.sampling.logprobs or 0)
+    return SequenceChunk(
+        tuple(sequence.tokens[start:end]), start, sequence.tables.view(), draw, score
+    )

@@ -5,22 +5,22 @@ from functools import cached_property
 
 from ekiden.core.context import Context
 from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
-from ekiden.core.ngram_proposer import Drafter
+from ekiden.core.ngram_proposer import NgramProposer
 from ekiden.kv_cache.block_pool import Key
-from ekiden.kv_cache.block_table import Tables
-from ekiden.kv_cache.prefix_cache import KeyChain
-from ekiden.protocol.messages import Origin, Progress, Stage
+from ekiden.kv_cache.block_table import BlockTables
+from ekiden.kv_cache.prefix_cache import BlockHashes
+from ekiden.protocol.messages import Origin, Progress, RequestStage
 from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
 
-_STAGES: dict[Phase, Stage] = {
-    Phase.PAUSED: "queue",
+_STAGES: dict[Phase, RequestStage] = {
+    Phase.PREEMPTED: "queue",
     Phase.RESERVED: "wait",
     Phase.LOADING: "transfer",
     Phase.RUNNING: "prefill",
 }
 
 
-class Sequence:
+class SequenceState:
     def __init__(self, context: Context, link: str, request: Request, choice: int) -> None:
         config = context.config
         self.serial = context.serial()
@@ -32,19 +32,21 @@ class Sequence:
         self._given = self.goal.output if self.goal else ()
         # The edge of the prefill, for every model and route: all that we were given but one token.
         self.target = len(request.prompt) + len(self._given) - 1
-        self.tables = Tables(config.layout, context.ledger, ("sequence", self.serial))
+        self.tables = BlockTables(config.layout, context.block_pool, ("sequence", self.serial))
         self.phase = Phase.QUEUED
         self.arrived = context.timers.now
         self.origin: Origin = "local"
         self.computed = 0  # positions before this are valid in every group
         self.counted = 0  # prompt tokens before this are in the engine's totals
         self.cached: int | None = None  # what the first admission found
-        self.siblings: list[Sequence] = []  # other choices, which fork from this one at `target`
+        self.siblings: list[
+            SequenceState
+        ] = []  # other choices, which fork from this one at `target`
         self.scores: list[Logprob] | None = None  # of the prompt, until they are sent
         self.offers: dict[str, set[tuple[int, int]]] = {}  # each store's (group, index) pairs
         self.snapshot_at: tuple[int, ...] = ()
         self.latest_snapshot: Key | None = None  # of the answer
-        self.allowed = b""  # its grammar's mask for the next token, once that has come
+        self.grammar_bitmask = b""  # its grammar's mask for the next token, once that has come
 
     # Made on first use, so that a queued request's many choices do not each copy its prompt.
 
@@ -53,12 +55,12 @@ class Sequence:
         return [*self.request.prompt, *self._given]
 
     @cached_property
-    def keys(self) -> KeyChain:
-        return KeyChain(self.tokens, self._fingerprint, self.request.cache_salt)
+    def keys(self) -> BlockHashes:
+        return BlockHashes(self.tokens, self._fingerprint, self.request.cache_salt)
 
     @cached_property
-    def drafter(self) -> Drafter:
-        return Drafter(self.tokens)
+    def proposer(self) -> NgramProposer:
+        return NgramProposer(self.tokens)
 
     @property
     def end(self) -> int:
@@ -67,7 +69,7 @@ class Sequence:
 
     @property
     def awaits_mask(self) -> bool:
-        return self.goal is not None and self.goal.grammar is not None and not self.allowed
+        return self.goal is not None and self.goal.grammar is not None and not self.grammar_bitmask
 
     @property
     def banned(self) -> Tokens:
@@ -79,15 +81,15 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
 
-class Lines:
+class RequestQueues:
     """Every change of phase goes through `move`, which keeps the lines in step with it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.asking: dict[Sequence, None] = {}
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.reserved: dict[Sequence, None] = {}
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.asking: dict[SequenceState, None] = {}
+        self.waiting: OrderedDict[SequenceState, None] = OrderedDict()
+        self.reserved: dict[SequenceState, None] = {}
+        self.running: dict[SequenceState, None] = {}  # oldest first
 
     @property
     def active(self) -> int:
@@ -97,11 +99,11 @@ class Lines:
     def queued(self) -> int:
         return len(self.asking) + len(self.waiting)
 
-    def enqueue(self, sequence: Sequence, first: bool = False) -> None:
+    def enqueue(self, sequence: SequenceState, first: bool = False) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not first)
 
-    def move(self, sequence: Sequence, cause: Cause) -> bool:
+    def move(self, sequence: SequenceState, cause: Cause) -> bool:
         phase = TRANSITIONS.get((sequence.phase, cause))
         if phase is None:
             return False
@@ -116,14 +118,14 @@ class Lines:
             self.asking[sequence] = None
         elif phase is Phase.QUEUED:
             self.enqueue(sequence)
-        elif phase is Phase.PAUSED:
+        elif phase is Phase.PREEMPTED:
             sequence.tables.clear()
             sequence.computed = 0
             self.enqueue(sequence, first=True)
         self._report(sequence)
         return True
 
-    def _report(self, sequence: Sequence) -> None:
+    def _report(self, sequence: SequenceState) -> None:
         """A request's first choice speaks for the others, which fork from it."""
         stage, goal = _STAGES.get(sequence.phase), sequence.goal
         if stage is None or (goal and sequence.choice != goal.choices[0]):

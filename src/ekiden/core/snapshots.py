@@ -8,11 +8,11 @@ from collections import OrderedDict
 
 from ekiden.core.context import Context
 from ekiden.core.handoff.stores import Stores
-from ekiden.core.sequence import Sequence
+from ekiden.core.sequence import SequenceState
 from ekiden.kv_cache.block_pool import Holder, Key
 from ekiden.kv_cache.layout import Kind
 from ekiden.protocol.events import Entry
-from ekiden.protocol.step import Copy
+from ekiden.protocol.forward_batch import BlockCopy
 
 MAX_REMEMBERED_BLOCKS = 2**16
 
@@ -21,7 +21,7 @@ class Snapshots:
     def __init__(self, context: Context, stores: Stores) -> None:
         config = context.config
         self._stores = stores
-        self._ledger = context.ledger
+        self._block_pool = context.block_pool
         self._size = config.layout.block_size
         self._groups = [
             number
@@ -31,7 +31,7 @@ class Snapshots:
         # A model with no attention keeps no other trace of where earlier prompts went.
         self._seen: OrderedDict[Key, None] = OrderedDict()
 
-    def mark(self, sequence: Sequence) -> None:
+    def mark(self, sequence: SequenceState) -> None:
         """Choose the positions at which a newly admitted sequence's chunks must end."""
         if not self._groups:
             return
@@ -44,33 +44,33 @@ class Snapshots:
         while len(self._seen) > MAX_REMEMBERED_BLOCKS:
             self._seen.popitem(last=False)
 
-    def take(self, sequence: Sequence, position: int, step: Holder) -> list[Copy]:
+    def take(self, sequence: SequenceState, position: int, step: Holder) -> list[BlockCopy]:
         """The copies to make after a step that brings the sequence to `position`."""
         # Nobody knows where an answer will end, so each of its boundaries replaces the one before.
         in_answer = position == len(sequence.tokens) and position % self._size == 0
         if not self._groups or not (in_answer or position in sequence.snapshot_at):
             return []
         key, tables = sequence.keys[position // self._size - 1], sequence.tables.view()
-        missing = [group for group in self._groups if self._ledger.find(group, key) is None]
-        if not all(self._ledger.available(group) for group in missing):
+        missing = [group for group in self._groups if self._block_pool.find(group, key) is None]
+        if not all(self._block_pool.available(group) for group in missing):
             return []
         return [
-            Copy(group, tables[group].blocks[0], *self._ledger.allocate(step, group, 1))
+            BlockCopy(group, tables[group].blocks[0], *self._block_pool.allocate(step, group, 1))
             for group in missing
         ]
 
-    def publish(self, sequence: Sequence, position: int, copies: list[Copy]) -> None:
+    def publish(self, sequence: SequenceState, position: int, copies: list[BlockCopy]) -> None:
         key = sequence.keys[position // self._size - 1]
         for copy in copies:
-            self._ledger.publish(copy.group, copy.target, key)
+            self._block_pool.publish(copy.group, copy.target, key)
         if position > len(sequence.request.prompt) and position not in sequence.snapshot_at:
             if sequence.latest_snapshot is not None:
                 for group in self._groups:
-                    self._ledger.forget(group, sequence.latest_snapshot)
+                    self._block_pool.forget(group, sequence.latest_snapshot)
             sequence.latest_snapshot = key
         else:
             self.save(key)
 
     def save(self, key: Key) -> None:
-        found = ((group, self._ledger.find(group, key)) for group in self._groups)
+        found = ((group, self._block_pool.find(group, key)) for group in self._groups)
         self._stores.save([Entry(group, key, block) for group, block in found if block is not None])

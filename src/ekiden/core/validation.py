@@ -6,17 +6,17 @@ from ekiden.protocol.requests import Generate, Request
 
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 100
-MAX_PROMPT_SCORES = 2**21  # tokens times alternatives: what fits in one message
+MAX_PROMPT_LOGPROBS = 2**21  # tokens times alternatives: what fits in one message
 
 
-def objection(request: Request, vocab_size: int, max_tokens: int) -> str | None:
+def validate_request(request: Request, vocab_size: int, max_tokens: int) -> str | None:
     """Say why a request can never be served here, if so."""
     goal, length = request.goal, len(request.prompt)
     tokens = request.prompt
     if not tokens:
         return "The prompt is empty."
     if isinstance(goal, Generate):
-        if problem := _goal_objection(goal, length):
+        if problem := _validate_generate(goal, length):
             return problem
         length += goal.max_tokens
         tokens += (*goal.output, *goal.stop_tokens, *(t for t, _ in goal.sampling.logit_bias))
@@ -30,7 +30,7 @@ def objection(request: Request, vocab_size: int, max_tokens: int) -> str | None:
     return None
 
 
-def _goal_objection(goal: Generate, prompt_tokens: int) -> str | None:
+def _validate_generate(goal: Generate, prompt_tokens: int) -> str | None:
     sampling, choices = goal.sampling, goal.choices
     top = sampling.logprobs or 0
     numbers = (sampling.presence_penalty, sampling.frequency_penalty)
@@ -55,8 +55,8 @@ def _goal_objection(goal: Generate, prompt_tokens: int) -> str | None:
         return "The request leaves no token to write."
     if goal.grammar and not (goal.grammar.ends and {*goal.grammar.ends} <= {*goal.stop_tokens}):
         return "A grammar must end in stop tokens."
-    if goal.output and (len(choices) > 1 or goal.score_prompt):
+    if goal.output and (len(choices) > 1 or goal.prompt_logprobs):
         return "Only a single choice with no prompt scores can be resumed."
-    if goal.score_prompt and prompt_tokens * (top + 1) > MAX_PROMPT_SCORES:
-        return f"A prompt's scores are limited to {MAX_PROMPT_SCORES:,} values. Lower logprobs."
+    if goal.prompt_logprobs and prompt_tokens * (top + 1) > MAX_PROMPT_LOGPROBS:
+        return f"A prompt's scores are limited to {MAX_PROMPT_LOGPROBS:,} values. Lower logprobs."
     return None

@@ -9,24 +9,25 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ekiden.core.engine_core import Core
+from ekiden.core.engine_core import EngineCore
+from ekiden.ipc.alarm import Alarm
 from ekiden.ipc.handshake import MAX_STRANGERS
 from ekiden.ipc.link import Link
-from ekiden.kv_transfer.dispatcher import Switchboard
+from ekiden.kv_transfer.dispatcher import TransferDispatcher
 from ekiden.protocol.events import (
-    Constrain,
+    ComputeMask,
     Disconnected,
     Event,
     Received,
+    ReleaseGrammar,
     Send,
     StepDone,
-    Unconstrain,
     Warn,
 )
+from ekiden.protocol.forward_batch import ForwardBatch, SequenceOutput
 from ekiden.protocol.messages import Describe, Draining, Granted, Message, ModelFiles
 from ekiden.protocol.status import EngineInfo
-from ekiden.protocol.step import SliceResult, Step
-from ekiden.structured_output.mask_worker import Masking
+from ekiden.structured_output.mask_worker import MaskWorker
 
 ACCEPTED = "accepted "  # starts the name of a link that we did not dial; no address has a space
 DRAIN_POLL_SECONDS = 0.1
@@ -34,30 +35,30 @@ DRAIN_POLL_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-class Driver:
+class EngineLoop:
     def __init__(
         self,
-        core: Core,
-        run_step: Callable[[Step], tuple[SliceResult, ...]],
-        switchboard: Switchboard,
+        core: EngineCore,
+        run_step: Callable[[ForwardBatch], tuple[SequenceOutput, ...]],
+        dispatcher: TransferDispatcher,
         info: EngineInfo,
         describe: Callable[[], ModelFiles],
         cluster_key: bytes,
-        masking: Masking,
+        mask_worker: MaskWorker,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.finished: asyncio.Future[None] = self._loop.create_future()
         self._core = core
-        self._switchboard = switchboard
+        self._switchboard = dispatcher
         self._greeting: list[Message] = [info]
         self._describe = describe
         self._key = cluster_key
-        self._masking = masking
+        self._mask_worker = mask_worker
         self._links: dict[str, Link] = {}
         self._strangers: dict[str, Link] = {}
         self._serials = itertools.count()
-        self._alarm: asyncio.TimerHandle | None = None
-        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._alarm = Alarm(self._turn)
+        self._steps: queue.SimpleQueue[ForwardBatch] = queue.SimpleQueue()
         threading.Thread(
             target=self._compute, args=(run_step,), name="compute", daemon=True
         ).start()
@@ -94,7 +95,7 @@ class Driver:
         elif not self.finished.done():
             self.finished.set_result(None)
 
-    def _compute(self, run_step: Callable[[Step], tuple[SliceResult, ...]]) -> None:
+    def _compute(self, run_step: Callable[[ForwardBatch], tuple[SequenceOutput, ...]]) -> None:
         try:
             while True:
                 self.post(StepDone(run_step(self._steps.get())))
@@ -121,11 +122,11 @@ class Driver:
             now = time.monotonic()
             for event in events:
                 self._core.handle(event, now)
-            self._obey(now)
+            self._execute(now)
         except Exception as error:
             self._fail(error)
 
-    def _obey(self, now: float) -> None:
+    def _execute(self, now: float) -> None:
         outgoing: dict[str, list[Message]] = {}
         for command in self._core.plan(now):
             match command:
@@ -134,23 +135,20 @@ class Driver:
                     copied.add_done_callback(partial(self._grant, name, grant))
                 case Send(name, message):
                     outgoing.setdefault(name, []).append(message)
-                case Step():
+                case ForwardBatch():
                     self._steps.put(command)
-                case Constrain() | Unconstrain():
-                    self._masking.obey(command)
+                case ComputeMask() | ReleaseGrammar():
+                    self._mask_worker.execute(command)
                 case Warn(text):
                     log.warning("%s", text)
                 case _:
-                    self._switchboard.obey(command)
+                    self._switchboard.execute(command)
         for name, messages in outgoing.items():
             if name not in self._links and not name.startswith(ACCEPTED):
                 self._keep(name, Link.dial(name, self._key, partial(self._receive, name)))
             if link := self._links.get(name):
                 link.send(messages)
-        if self._alarm is not None:
-            self._alarm.cancel()
-        if (deadline := self._core.next_deadline()) is not None:
-            self._alarm = self._loop.call_later(max(deadline - now, 0.001), self._turn)
+        self._alarm.set(self._core.next_deadline(), now)
 
     def _grant(self, name: str, grant: Granted, copied: asyncio.Future[None]) -> None:
         if error := copied.exception():

@@ -1,4 +1,4 @@
-"""Turns a `Step` into forward passes of one model. It keeps nothing about any request."""
+"""Turns a `ForwardBatch` into forward passes of one model. It keeps nothing about any request."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +11,18 @@ from msgspec.structs import replace
 
 from ekiden.backends.cuda import gpus
 from ekiden.backends.interface import Array, Device, DevicePool
-from ekiden.config.options import Options
+from ekiden.config.options import ModelOptions
 from ekiden.errors import EkidenError
 from ekiden.models.loader.checkpoint import Checkpoint
 from ekiden.models.registry import build_model
+from ekiden.protocol.forward_batch import (
+    BlockTable,
+    ForwardBatch,
+    SamplingMetadata,
+    SequenceChunk,
+    SequenceOutput,
+)
 from ekiden.protocol.requests import Logprob, Sampling
-from ekiden.protocol.step import Draw, Slice, SliceResult, Step, Table
 from ekiden.protocol.tickets import Fingerprint
 
 _DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
@@ -29,18 +35,18 @@ R = TypeVar("R")
 class _Pass:
     """As much of a step as the device takes at once."""
 
-    slices: list[Slice] = field(default_factory=list)
+    slices: list[SequenceChunk] = field(default_factory=list)
     rows: int = 0
     outputs: list[int] = field(default_factory=list)  # the rows whose scores are wanted
     origins: list[tuple[int, int]] = field(default_factory=list)  # their (slice, row) in the step
 
 
-class Runner:
-    def __init__(self, folder: Path, options: Options) -> None:
+class ModelRunner:
+    def __init__(self, folder: Path, options: ModelOptions, block_size: int) -> None:
         checkpoint = Checkpoint(folder)
         dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
-        self._device = _open_device(options, dtype)
-        self.step_rows = self._device.step_rows
+        self._device = _open_device(options, block_size, dtype)
+        self.default_batched_tokens = self._device.default_batched_tokens
         self._model = build_model(checkpoint, self._device)
         self.vocab_size = self._model.vocab_size
         self.max_model_len = _model_len(self._model.max_positions, options.max_model_len)
@@ -48,7 +54,7 @@ class Runner:
         content = self._device.load(checkpoint.identity(), checkpoint.digest)
         weights = checkpoint.config.digest(content)
         precision = f"{dtype}+{options.quantization}" if options.quantization else dtype
-        self.fingerprint = Fingerprint(weights, precision, options.block_size, self.layout.digest())
+        self.fingerprint = Fingerprint(weights, precision, block_size, self.layout.digest())
 
     def spare_bytes(self, allowance: int | None) -> int:
         """How large a cache fits on the GPU. A host's memory is divided before engines start."""
@@ -66,24 +72,26 @@ class Runner:
     def warm_up(self) -> None:
         """Run one token, so that the first request finds everything loaded."""
         saved = [(pool, pool[0].copy()) for pool in self._pools if isinstance(pool, np.ndarray)]
-        draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        self.run(Step((Slice((0,), 0, (Table(0, (0,)),) * len(self._pools), draw),)))
+        draw = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
+        self.run(
+            ForwardBatch((SequenceChunk((0,), 0, (BlockTable(0, (0,)),) * len(self._pools), draw),))
+        )
         for pool, block in saved:
             pool[0] = block
 
-    def run(self, step: Step) -> tuple[SliceResult, ...]:
+    def run(self, step: ForwardBatch) -> tuple[SequenceOutput, ...]:
         device = self._device
-        for piece in step.slices:
-            if not piece.tokens or min(piece.tokens) < 0 or max(piece.tokens) >= self.vocab_size:
+        for chunk in step.chunks:
+            if not chunk.tokens or min(chunk.tokens) < 0 or max(chunk.tokens) >= self.vocab_size:
                 raise ValueError("a slice is empty, or has a token outside the vocabulary")
-        drawn: list[list[tuple[int, Logprob | None]]] = [[] for _ in step.slices]
-        scored: list[list[Logprob]] = [[] for _ in step.slices]
+        drawn: list[list[tuple[int, Logprob | None]]] = [[] for _ in step.chunks]
+        scored: list[list[Logprob]] = [[] for _ in step.chunks]
         for copy in step.before:
             device.copy(copy)
-        for part in self._passes(step.slices):
+        for part in self._passes(step.chunks):
             scores = device.forward(part.slices, part.outputs)
-            rows = [(at, step.slices[i], row, i) for at, (i, row) in enumerate(part.origins)]
-            asked = [(i, (at, *s)) for at, piece, row, i in rows if (s := _score_at(piece, row))]
+            rows = [(at, step.chunks[i], row, i) for at, (i, row) in enumerate(part.origins)]
+            asked = [(i, (at, *s)) for at, chunk, row, i in rows if (s := _score_at(chunk, row))]
             _deal(scored, asked, partial(device.score, scores))
             # In rounds: each draw after a draft depends on the one before.
             while due := [
@@ -95,24 +103,24 @@ class Runner:
         device.finish()
         return tuple(map(_result, drawn, scored))
 
-    def _passes(self, slices: Sequence[Slice]) -> Iterator[_Pass]:
+    def _passes(self, slices: Sequence[SequenceChunk]) -> Iterator[_Pass]:
         """Cut a step to the device's limits, which bounds memory and changes no result."""
         max_rows, max_outputs = self._device.max_rows, self._device.max_outputs
         part = _Pass()
-        for index, piece in enumerate(slices):
-            wanted, start = _wanted_rows(piece), 0
-            while start < len(piece.tokens):
+        for index, chunk in enumerate(slices):
+            wanted, start = _wanted_rows(chunk), 0
+            while start < len(chunk.tokens):
                 if part.rows == max_rows or len(part.outputs) == max_outputs:
                     yield part
                     part = _Pass()
-                stop = min(len(piece.tokens), start + max_rows - part.rows)
+                stop = min(len(chunk.tokens), start + max_rows - part.rows)
                 room = max_outputs - len(part.outputs)
                 if len(wanted) > room:
                     stop = min(stop, wanted[room])
                 taken = [row for row in wanted[:room] if row < stop]
                 del wanted[: len(taken)]
                 part.slices.append(
-                    Slice(piece.tokens[start:stop], piece.start + start, piece.tables)
+                    SequenceChunk(chunk.tokens[start:stop], chunk.start + start, chunk.tables)
                 )
                 part.outputs += [part.rows + row - start for row in taken]
                 part.origins += [(index, row) for row in taken]
@@ -122,16 +130,16 @@ class Runner:
             yield part
 
 
-def _open_device(options: Options, dtype: str) -> Device:
+def _open_device(options: ModelOptions, block_size: int, dtype: str) -> Device:
     # Each is slow to import, and needs nothing of the other's.
     if options.device == "cuda":
         gpus.require()
         from ekiden.backends.cuda.device import Cuda
 
-        return Cuda(options.block_size, dtype, options.threads or 1)
+        return Cuda(block_size, dtype, options.threads or 1)
     from ekiden.backends.cpu.device import Cpu
 
-    return Cpu(options.block_size, dtype, options.threads or 1, options.quantization is not None)
+    return Cpu(block_size, dtype, options.threads or 1, options.quantization is not None)
 
 
 def _deal(
@@ -142,34 +150,42 @@ def _deal(
         results[index].append(result)
 
 
-def _wanted_rows(piece: Slice) -> list[int]:
-    score, last = piece.score, len(piece.tokens) - 1
+def _wanted_rows(chunk: SequenceChunk) -> list[int]:
+    score, last = chunk.prompt_logprobs, len(chunk.tokens) - 1
     rows = list(range(score.first_row, score.first_row + len(score.targets))) if score else []
-    return sorted({*rows, *range(last - piece.draw.drafts, last + 1)}) if piece.draw else rows
+    return (
+        sorted({*rows, *range(last - chunk.sample.num_draft_tokens, last + 1)})
+        if chunk.sample
+        else rows
+    )
 
 
-def _score_at(piece: Slice, row: int) -> tuple[int, int] | None:
+def _score_at(chunk: SequenceChunk, row: int) -> tuple[int, int] | None:
     """The target and the number of alternatives, if this row is scored."""
-    if (score := piece.score) and 0 <= row - score.first_row < len(score.targets):
+    if (score := chunk.prompt_logprobs) and 0 <= row - score.first_row < len(score.targets):
         return score.targets[row - score.first_row], score.top
     return None
 
 
-def _draw_at(piece: Slice, row: int, drawn: Sequence[tuple[int, Logprob | None]]) -> Draw | None:
+def _draw_at(
+    chunk: SequenceChunk, row: int, drawn: Sequence[tuple[int, Logprob | None]]
+) -> SamplingMetadata | None:
     """What to sample from this row: nothing in the prompt, or after a wrong guess."""
-    draw = piece.draw
-    if draw is None or row != len(piece.tokens) - 1 - draw.drafts + len(drawn):
+    draw = chunk.sample
+    if draw is None or row != len(chunk.tokens) - 1 - draw.num_draft_tokens + len(drawn):
         return None
     if not drawn:
         return draw
-    if drawn[-1][0] != piece.tokens[row]:
+    if drawn[-1][0] != chunk.tokens[row]:
         return None
     return replace(draw, output=(*draw.output, *(token for token, _ in drawn)))
 
 
-def _result(drawn: Sequence[tuple[int, Logprob | None]], scores: Sequence[Logprob]) -> SliceResult:
-    token, logprob = drawn[0] if drawn else (None, None)
-    return SliceResult(token, logprob, tuple(scores), tuple(drawn[1:]))
+def _result(
+    drawn: Sequence[tuple[int, Logprob | None]], scores: Sequence[Logprob]
+) -> SequenceOutput:
+    logprobs = tuple(logprob for _, logprob in drawn if logprob is not None)
+    return SequenceOutput(tuple(token for token, _ in drawn), logprobs, tuple(scores))
 
 
 def _model_len(limit: int | None, wanted: int | None) -> int:

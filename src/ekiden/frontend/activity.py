@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ekiden.router.trace import Journey, Visit
+from ekiden.router.trace import RequestTrace, TraceSpan
 
 FORMAT_VERSION = 1
 HISTORY_SECONDS = 180
@@ -49,37 +49,37 @@ class Activity:
         self._started = now
         self._split = split
         self._seconds = deque([Second(0)], maxlen=HISTORY_SECONDS + 1)  # those with traffic
-        self._open: dict[Journey, None] = {}
-        self._ended: deque[Journey] = deque(maxlen=MAX_LISTED)
+        self._open: dict[RequestTrace, None] = {}
+        self._ended: deque[RequestTrace] = deque(maxlen=MAX_LISTED)
 
     def second(self, now: float) -> Second:
         if (number := int(now - self._started)) > self._seconds[-1].number:
             self._seconds.append(Second(number))
         return self._seconds[-1]
 
-    def begin(self, journey: Journey) -> None:
-        self._open[journey] = None
+    def begin(self, trace: RequestTrace) -> None:
+        self._open[trace] = None
 
-    def end(self, journey: Journey, outcome: str, now: float) -> None:
-        journey.outcome, journey.ended = outcome, now
-        del self._open[journey]
-        self._ended.append(journey)
+    def end(self, trace: RequestTrace, outcome: str, now: float) -> None:
+        trace.outcome, trace.ended = outcome, now
+        del self._open[trace]
+        self._ended.append(trace)
         second = self.second(now)
         second.outcomes[outcome] += 1
-        if outcome == "served" and (route := self._route(journey)):
+        if outcome == "served" and (route := self._route(trace)):
             second.routes[route] += 1
 
     def describe(self, now: float) -> dict[str, object]:
         # The oldest in progress, since those are the ones that may be stuck.
-        journeys = [*islice(self._open, MAX_LISTED), *self._ended]
-        journeys.sort(key=lambda journey: -journey.started)
+        traces = [*islice(self._open, MAX_LISTED), *self._ended]
+        traces.sort(key=lambda trace: -trace.started)
         return {
             "version": FORMAT_VERSION,
             "uptime_seconds": int(now - self._started),
             "history_seconds": HISTORY_SECONDS,
             "in_progress": len(self._open),
             "seconds": self._last(HISTORY_SECONDS, now),
-            "requests": [self._describe(journey, now) for journey in journeys],
+            "requests": [self._describe(trace, now) for trace in traces],
         }
 
     async def keep_log(self) -> None:
@@ -111,33 +111,33 @@ class Activity:
         current = int(now - self._started)
         return [second for second in self._seconds if current - count <= second.number < current]
 
-    def _route(self, journey: Journey) -> str | None:
-        lacking = journey.route in ("no_prefiller", "no_decoder")
-        return "unsplit" if lacking and not self._split else journey.route
+    def _route(self, trace: RequestTrace) -> str | None:
+        lacking = trace.route in ("no_prefiller", "no_decoder")
+        return "unsplit" if lacking and not self._split else trace.route
 
-    def _describe(self, journey: Journey, now: float) -> dict[str, object]:
-        start, first = journey.started, journey.first_token
-        end = now if journey.ended is None else journey.ended
+    def _describe(self, trace: RequestTrace, now: float) -> dict[str, object]:
+        start, first = trace.started, trace.first_token
+        end = now if trace.ended is None else trace.ended
         return {
-            "id": journey.id,
-            "outcome": journey.outcome,
-            "route": self._route(journey),
-            "failed_over_from": journey.lost,
-            "preempted": journey.preempted,
-            "prompt_tokens": journey.prompt_tokens,
-            "cached_tokens": journey.cached_tokens,
-            "output_tokens": journey.output_tokens,
+            "id": trace.id,
+            "outcome": trace.outcome,
+            "route": self._route(trace),
+            "failed_over_from": trace.lost,
+            "preempted": trace.preempted,
+            "prompt_tokens": trace.prompt_tokens,
+            "cached_tokens": trace.cached_tokens,
+            "output_tokens": trace.output_tokens,
             "age_seconds": _round(now - start),
             "first_token_seconds": None if first is None else _round(first - start),
             "seconds": _round(end - start),
             "visits": [
                 {"worker": visit.worker, "spans": list(_spans(visit, start, end))}
-                for visit in journey.visits
+                for visit in trace.visits
             ],
         }
 
 
-def _spans(visit: Visit, start: float, end: float) -> Iterator[tuple[str, float, float]]:
+def _spans(visit: TraceSpan, start: float, end: float) -> Iterator[tuple[str, float, float]]:
     ends = [at for _, at in visit.marks[1:]] + [end if visit.left is None else visit.left]
     for (stage, since), until in zip(visit.marks, ends, strict=True):
         if until > since or stage != "wait":  # a worker passes through a wait between two loads

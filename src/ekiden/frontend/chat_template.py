@@ -75,10 +75,10 @@ class ChatTemplate:
             ) from None
         return _cut_at_mark(text) if continuing else text
 
-    def shape(self, conversation: Conversation, prompt: str) -> tool_formats.Shape:
+    def shape(self, conversation: Conversation, prompt: str) -> tool_formats.OutputFormat:
         if not conversation.split:
-            return tool_formats.Shape()
-        return tool_formats.shape_of(self._source, prompt, conversation.tools)
+            return tool_formats.OutputFormat()
+        return tool_formats.detect_output_format(self._source, prompt, conversation.tools)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:

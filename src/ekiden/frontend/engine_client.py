@@ -14,9 +14,10 @@ from ekiden.config.options import Options
 from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.frontend.activity import Activity
 from ekiden.frontend.metrics import Latencies, Scrape
-from ekiden.frontend.output_queue import Stream
+from ekiden.frontend.output_queue import OutputQueue
 from ekiden.frontend.worker_link import WorkerLink
 from ekiden.ipc import addresses
+from ekiden.ipc.alarm import Alarm
 from ekiden.protocol.events import Send, Warn
 from ekiden.protocol.messages import Draining, Message
 from ekiden.protocol.requests import Failed, Request
@@ -32,11 +33,11 @@ DRAIN_POLL_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class EngineClient:
     """An async context manager. Hand-offs and failovers are invisible from here."""
 
     def __init__(self, workers: Sequence[WorkerLink], options: Options, cluster_key: bytes) -> None:
-        threshold = options.min_remote_prefill_tokens
+        threshold = options.transfer.min_remote_prefill_tokens
         self.workers = {worker.name: worker for worker in workers}
         self._options = options
         self._key = cluster_key
@@ -45,17 +46,17 @@ class Fleet:
                 min_remote_prefill_tokens=(
                     DEFAULT_MIN_REMOTE_PREFILL_TOKENS if threshold is None else threshold
                 ),
-                worker_timeout_seconds=options.worker_timeout_seconds,
+                worker_timeout_seconds=options.cluster.worker_timeout_seconds,
             )
         )
         roles = {worker.role for worker in workers}
         self.activity = Activity(time.monotonic(), split={"prefill", "decode"} <= roles)
         self._latencies = Latencies(self.activity)
         self._last_infos: list[EngineInfo] = []
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, OutputQueue] = {}
         self._events: deque[RouterEvent] = deque()
         self._turning = False
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm = Alarm(self._tell)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -75,8 +76,7 @@ class Fleet:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._alarm.cancel()
 
     @property
     def ready(self) -> bool:
@@ -98,12 +98,14 @@ class Fleet:
     @property
     def engine_port(self) -> int | None:
         """Where a router reaches our engine, if we are a single worker and no router."""
-        address = None if self._options.decode else next(iter(self.workers.values())).address
+        address = (
+            None if self._options.cluster.decode else next(iter(self.workers.values())).address
+        )
         return addresses.split(address)[1] if address else None
 
-    def submit(self, requests: Sequence[Request]) -> Stream:
+    def submit(self, requests: Sequence[Request]) -> OutputQueue:
         """Start all of the requests, or none."""
-        limit = self._options.max_queued_requests
+        limit = self._options.scheduler.max_queued_requests
         if not self._tasks:
             raise UnavailableError("The server is stopping.")
         if len(requests) > limit:
@@ -115,7 +117,7 @@ class Fleet:
         if len(self._router.jobs) + len(requests) > limit:
             self._latencies.refuse(len(requests), time.monotonic())
             raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
-        stream = Stream(requests, self._tell)
+        stream = OutputQueue(requests, self._tell)
         for request in requests:
             self._streams[request.id] = stream
         self._tell(*map(Start, requests))
@@ -182,7 +184,7 @@ class Fleet:
             if isinstance(event, Connected) and self._router.serves(event.info):
                 self._last_infos = [event.info]
             if isinstance(event, Start):
-                self._latencies.start(self._router.jobs[event.request.id].journey)
+                self._latencies.start(self._router.jobs[event.request.id].trace)
             elif isinstance(event, Stop):
                 self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
                 touched.add(event.id)
@@ -207,8 +209,4 @@ class Fleet:
             if name in self._streams and name not in self._router.jobs:
                 del self._streams[name]
                 self._latencies.end(name, now)
-        if self._alarm is not None:
-            self._alarm.cancel()
-        if (deadline := self._router.next_deadline()) is not None:
-            loop = asyncio.get_running_loop()
-            self._alarm = loop.call_later(max(deadline - now, 0.001), self._tell)
+        self._alarm.set(self._router.next_deadline(), now)

@@ -11,7 +11,7 @@ from ekiden.errors import InvalidRequestError
 from ekiden.frontend.chat_template import Conversation
 from ekiden.frontend.fields import checks
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.frontend.tool_formats import Shape
+from ekiden.frontend.tool_formats import OutputFormat
 from ekiden.protocol.requests import Generate, Grammar, Request, Sampling, Tokens
 from ekiden.sampling_params import SamplingParams
 from ekiden.structured_output.lark import write_grammar
@@ -21,17 +21,17 @@ _LEAST_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ProcessedRequest:
     """A request, with what the front end needs to turn its outputs into text."""
 
     request: Request
     params: SamplingParams
     text: str | None  # the prompt, unless it came as token ids
-    shape: Shape
+    shape: OutputFormat
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class InputProcessor:
     """Holds no live state, so that large inputs can be prepared on another thread."""
 
     tokenizer: Tokenizer
@@ -41,9 +41,9 @@ class Intake:
 
     def prepare(
         self, prompt: object, params: SamplingParams, add_special_tokens: bool | None = None
-    ) -> Job:
+    ) -> ProcessedRequest:
         """`prompt` is text, token ids or a `Conversation`."""
-        param, shape = "prompt", Shape()
+        param, shape = "prompt", OutputFormat()
         if isinstance(prompt, Conversation):
             rendered = self.tokenizer.template.render(prompt)
             shape = self.tokenizer.template.shape(prompt, rendered)
@@ -60,7 +60,9 @@ class Intake:
         goal = self._goal(
             params, self._fit(param, len(tokens), params), self._grammar(params, shape)
         )
-        return Job(Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text, shape)
+        return ProcessedRequest(
+            Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text, shape
+        )
 
     def _encode(self, param: str, text: str, add_special_tokens: bool) -> Tokens:
         # Megabytes take seconds to tokenize. A start that is twice too long already settles it.
@@ -110,7 +112,7 @@ class Intake:
             return min(self.max_model_len, self.cache_tokens) - length
         return wanted
 
-    def _grammar(self, params: SamplingParams, shape: Shape) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, shape: OutputFormat) -> Grammar | None:
         lark = write_grammar(shape, params.structured_outputs, self.tokenizer.find_marker)
         if lark is None:
             return None
@@ -140,7 +142,7 @@ class Intake:
             min_tokens=params.min_tokens,
             stop_tokens=tuple(sorted(stop_tokens)),
             choices=tuple(range(params.n)),
-            score_prompt=params.prompt_logprobs is not None,
+            prompt_logprobs=params.prompt_logprobs is not None,
             grammar=grammar,
         )
 

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ekiden.frontend.activity import Activity
 from ekiden.protocol.requests import Exported, Failed, Output
 from ekiden.protocol.status import WorkerStatus
-from ekiden.router.trace import Journey
+from ekiden.router.trace import RequestTrace
 from ekiden.speech.status import StageStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -20,7 +20,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100
 
 @dataclass
 class _Timing:
-    journey: Journey
+    trace: RequestTrace
     last_token: dict[int, float]  # by choice
     outcome: str = "aborted"
 
@@ -48,30 +48,30 @@ class Latencies:
         for outcome in ("served", "aborted", "failed", "overloaded"):
             self._requests.labels(outcome)
 
-    def start(self, journey: Journey) -> None:
-        self._open[journey.id] = _Timing(journey, {})
-        self.activity.begin(journey)
+    def start(self, trace: RequestTrace) -> None:
+        self._open[trace.id] = _Timing(trace, {})
+        self.activity.begin(trace)
 
     def observe(self, message: Output | Exported | Failed, now: float) -> None:
         timing = self._open[message.id]
-        journey = timing.journey
+        trace = timing.trace
         if isinstance(message, Output):
             second = self.activity.second(now)
             second.output_tokens += len(message.tokens)
-            journey.output_tokens += len(message.tokens)
+            trace.output_tokens += len(message.tokens)
             if not timing.last_token:
-                journey.first_token, journey.cached_tokens = now, message.cached_tokens
-                second.prompt_tokens += journey.prompt_tokens
-                second.first_token.add(now - journey.started)
-                self._first.observe(now - journey.started)
+                trace.first_token, trace.cached_tokens = now, message.cached_tokens
+                second.prompt_tokens += trace.prompt_tokens
+                second.first_token.add(now - trace.started)
+                self._first.observe(now - trace.started)
             elif message.choice in timing.last_token:
                 gap = now - timing.last_token[message.choice]
                 second.gap.add(gap)
                 self._gap.observe(gap)
             timing.last_token[message.choice] = now
         if isinstance(message, Exported):
-            journey.cached_tokens = message.cached_tokens
-            self.activity.second(now).prompt_tokens += journey.prompt_tokens
+            trace.cached_tokens = message.cached_tokens
+            self.activity.second(now).prompt_tokens += trace.prompt_tokens
         if isinstance(message, Failed):
             timing.outcome = "failed"
         elif isinstance(message, Exported) or message.finish:
@@ -84,9 +84,9 @@ class Latencies:
     def end(self, request: str, now: float) -> None:
         timing = self._open.pop(request)
         self._requests.labels(timing.outcome).inc()
-        self.activity.end(timing.journey, timing.outcome, now)
+        self.activity.end(timing.trace, timing.outcome, now)
         if timing.outcome == "served":
-            self._whole.observe(now - timing.journey.started)
+            self._whole.observe(now - timing.trace.started)
 
     def refuse(self, count: int, now: float) -> None:
         self.activity.second(now).outcomes["refused"] += count

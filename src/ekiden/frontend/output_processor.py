@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ekiden.frontend.detokenizer import Detokenizer, StopStrings
-from ekiden.frontend.input_processor import Job
-from ekiden.frontend.output_queue import Stream
+from ekiden.frontend.input_processor import ProcessedRequest
+from ekiden.frontend.output_queue import OutputQueue
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.frontend.tool_parser import CallPart, Splitter
+from ekiden.frontend.tool_parser import CallPart, ToolParser
 from ekiden.protocol.requests import Export, Exported, Finish, Logprob, Output
 from ekiden.protocol.tickets import Ticket
 
@@ -45,14 +45,14 @@ class Delta:
                 self.calls.append(part)
 
 
-class _Answer:
+class ChoiceState:
     """One choice. It goes token by token, so the way outputs were batched changes nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, place: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: ProcessedRequest, place: int) -> None:
         self._params = params = job.params
         self._job = place
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, job.shape.markers)
-        self._splitter = Splitter(job.shape) if job.shape.markers else None
+        self._splitter = ToolParser(job.shape) if job.shape.markers else None
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._tokens = self._characters = 0
         self._started = self.finished = False
@@ -98,10 +98,12 @@ class _Answer:
         delta.text += self._stops.add(text, may_stop=self._tokens > self._params.min_tokens)
 
 
-class Generation:
+class OutputProcessor:
     """The answers to some jobs, as they come. Close it to abort whatever still runs."""
 
-    def __init__(self, stream: Stream, tokenizer: Tokenizer, jobs: Sequence[Job]) -> None:
+    def __init__(
+        self, stream: OutputQueue, tokenizer: Tokenizer, jobs: Sequence[ProcessedRequest]
+    ) -> None:
         self.jobs = jobs
         self.completion_tokens = 0
         # These three have an entry for each job, filled in before its first delta is read.
@@ -112,7 +114,7 @@ class Generation:
         self._stream = stream
         self._places = {job.request.id: place for place, job in enumerate(jobs)}
         self._answers = [
-            [_Answer(tokenizer, job, place) for _ in range(job.params.n)]
+            [ChoiceState(tokenizer, job, place) for _ in range(job.params.n)]
             for place, job in enumerate(jobs)
         ]
         self._unfinished = sum(job.params.n for job in jobs)
@@ -120,7 +122,7 @@ class Generation:
         self._early: dict[int, list[Output]] = {
             place: []
             for place, job in enumerate(jobs)
-            if not isinstance(job.request.goal, Export) and job.request.goal.score_prompt
+            if not isinstance(job.request.goal, Export) and job.request.goal.prompt_logprobs
         }
 
     @property

@@ -16,7 +16,7 @@ _ERRORS: dict[str, type[EkidenError]] = {
 }
 
 
-class Stream:
+class OutputQueue:
     def __init__(self, requests: Sequence[Request], tell: Callable[[RouterEvent], None]) -> None:
         self._tell = tell
         self._open = {

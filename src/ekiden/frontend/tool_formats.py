@@ -26,7 +26,7 @@ To use a tool, write its name and its arguments like this, and then wait for the
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class OutputFormat:
     """The parts that one answer may have. By default it is all plain content."""
 
     thinking: Literal["never", "maybe", "begun"] = "never"
@@ -46,11 +46,13 @@ def call_format(template: str) -> CallFormat:
     return "llama" if "ipython" in template and '"parameters"' in template else "taught"
 
 
-def shape_of(template: str, prompt: str, tools: Toolset | None) -> Shape:
+def detect_output_format(template: str, prompt: str, tools: Toolset | None) -> OutputFormat:
     ending = prompt.rstrip()
     if END_THINK not in template or ending.endswith(END_THINK):
-        return Shape("never", tools, call_format(template))
-    return Shape("begun" if ending.endswith(THINK) else "maybe", tools, call_format(template))
+        return OutputFormat("never", tools, call_format(template))
+    return OutputFormat(
+        "begun" if ending.endswith(THINK) else "maybe", tools, call_format(template)
+    )
 
 
 def teach_tools(

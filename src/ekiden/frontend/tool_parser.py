@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ekiden.frontend.fields.tools import NAME_PATTERN
-from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, Shape
+from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, OutputFormat
 
 _HEAD = re.compile(
     rf'\{{\s*"name"\s*:\s*"({NAME_PATTERN})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
@@ -59,10 +59,10 @@ class _Nesting:
         return None
 
 
-class Splitter:
+class ToolParser:
     """Each state takes what it can from the held text, and says whether another should go on."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: OutputFormat) -> None:
         self._names = {tool.name for tool in shape.tools.allowed} if shape.tools else set()
         self._llama = shape.call_format == "llama"
         self._held = ""

@@ -9,7 +9,7 @@ Holder = tuple[str, int]  # what kind of thing, and its serial
 Key = bytes
 
 
-class _Pool:
+class _GroupPool:
     def __init__(self, total: int) -> None:
         self.total = total
         self.touched = 0  # blocks from here up were never used, so they cost no memory yet
@@ -39,11 +39,11 @@ class _Pool:
                 self.free.append(block)
 
 
-class Ledger:
+class BlockPool:
     """One pool of blocks for each cache group, and the prefix index over them."""
 
     def __init__(self, totals: Sequence[int]) -> None:
-        self._pools = [_Pool(total) for total in totals]
+        self._pools = [_GroupPool(total) for total in totals]
         self._held: dict[Holder, dict[tuple[int, int], None]] = {}
 
     def total(self, group: int) -> int:

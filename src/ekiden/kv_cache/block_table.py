@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ekiden.kv_cache.block_pool import Holder, Ledger
+from ekiden.kv_cache.block_pool import BlockPool, Holder
 from ekiden.kv_cache.layout import Group, Kind, Layout
-from ekiden.kv_cache.prefix_cache import KeyChain
+from ekiden.kv_cache.prefix_cache import BlockHashes
 from ekiden.kv_cache.sizing import blocks_to_run
 from ekiden.protocol.events import Entry
-from ekiden.protocol.step import Copy, Table
+from ekiden.protocol.forward_batch import BlockCopy, BlockTable
 
 
-class _Wish(NamedTuple):
+class _Allocation(NamedTuple):
     """One group's table: existing blocks from index `first`, then `fresh` new ones."""
 
     first: int
@@ -20,11 +20,11 @@ class _Wish(NamedTuple):
     source: int | None = None  # a block to copy into the first new one
 
 
-class Tables:
-    def __init__(self, layout: Layout, ledger: Ledger, holder: Holder) -> None:
+class BlockTables:
+    def __init__(self, layout: Layout, block_pool: BlockPool, holder: Holder) -> None:
         self.holder = holder
         self._layout = layout
-        self._ledger = ledger
+        self._block_pool = block_pool
         self._first = [0] * len(layout.groups)
         self._blocks: list[list[int]] = [[] for _ in layout.groups]
         self._attention = [
@@ -33,60 +33,68 @@ class Tables:
             if group.kind is not Kind.STATE
         ]
 
-    def resume(self, keys: KeyChain, position: int, end: int, step: Holder) -> list[Copy] | None:
+    def resume(
+        self, keys: BlockHashes, position: int, end: int, step: Holder
+    ) -> list[BlockCopy] | None:
         """Take the cached prefix up to `position`, and room to go on towards `end`.
 
         Returns the copies that `step` must make first, or None if there is no room.
         """
-        wishes = []
+        allocations = []
         for number, group in enumerate(self._layout.groups):
             if group.kind is not Kind.STATE:
                 needed = self._layout.needed(group, position)
-                wishes.append(self._wish(group, needed, self._find(number, keys, needed), end))
+                allocations.append(
+                    self._allocation(group, needed, self._find(number, keys, needed), end)
+                )
             elif position == 0:
-                wishes.append(_Wish(0, (), 1))
+                allocations.append(_Allocation(0, (), 1))
             else:
                 count = position // self._layout.block_size
                 snapshot = self._find(number, keys, range(count - 1, count))
                 # Live state is never shared, but an export with nothing to run changes none.
-                wishes.append(
-                    _Wish(0, snapshot, 0) if position == end else _Wish(0, (), 1, *snapshot)
+                allocations.append(
+                    _Allocation(0, snapshot, 0)
+                    if position == end
+                    else _Allocation(0, (), 1, *snapshot)
                 )
-        return self._take(wishes, step)
+        return self._take(allocations, step)
 
-    def reserve(self, keys: KeyChain, cached: int, position: int, end: int) -> bool:
+    def reserve(self, keys: BlockHashes, cached: int, position: int, end: int) -> bool:
         """Take `cached` full-attention blocks, and room to load up to `position` and go on."""
-        wishes = []
+        allocations = []
         for number, group in enumerate(self._layout.groups):
             if group.kind is Kind.STATE:
-                wishes.append(_Wish(0, (), 1))
+                allocations.append(_Allocation(0, (), 1))
                 continue
             shared = self._find(number, keys, range(cached)) if group.kind is Kind.FULL else ()
-            wishes.append(self._wish(group, self._layout.needed(group, position), shared, end))
-        return self._take(wishes, self.holder) is not None
+            allocations.append(
+                self._allocation(group, self._layout.needed(group, position), shared, end)
+            )
+        return self._take(allocations, self.holder) is not None
 
-    def fork(self, parent: "Tables", position: int, step: Holder) -> list[Copy] | None:
+    def fork(self, parent: "BlockTables", position: int, step: Holder) -> list[BlockCopy] | None:
         """Share the parent's finished blocks, and copy those that both would go on writing."""
-        wishes = []
+        allocations = []
         whole, part = divmod(position, self._layout.block_size)
         for group, table in zip(self._layout.groups, parent.view(), strict=True):
             if group.kind is Kind.STATE:
-                wishes.append(_Wish(0, (), 1, table.blocks[0] if position else None))
+                allocations.append(_Allocation(0, (), 1, table.blocks[0] if position else None))
             else:
                 count = whole - table.first
                 source = table.blocks[count] if part else None
-                wishes.append(_Wish(table.first, table.blocks[:count], 1, source))
-        return self._take(wishes, step)
+                allocations.append(_Allocation(table.first, table.blocks[:count], 1, source))
+        return self._take(allocations, step)
 
     def grow(self, end: int) -> int:
         """Make room for positions before `end`, as far as the pools allow. Returns how far."""
         size = self._layout.block_size
         for number, _ in self._attention:
-            end = min(end, (self._stop(number) + self._ledger.available(number)) * size)
+            end = min(end, (self._stop(number) + self._block_pool.available(number)) * size)
         for number, _ in self._attention:
             missing = self._layout.blocks_for(end) - self._stop(number)
             if missing > 0:
-                self._blocks[number] += self._ledger.allocate(self.holder, number, missing)
+                self._blocks[number] += self._block_pool.allocate(self.holder, number, missing)
         return end
 
     def trim(self, position: int) -> None:
@@ -94,12 +102,12 @@ class Tables:
         for number, group in self._attention:
             behind = self._layout.needed(group, position).start - self._first[number]
             if behind > 0:
-                self._ledger.drop(self.holder, number, self._blocks[number][:behind])
+                self._block_pool.drop(self.holder, number, self._blocks[number][:behind])
                 del self._blocks[number][:behind]
                 self._first[number] += behind
 
     def publish(
-        self, keys: KeyChain, start: int, end: int, kind: Kind | None = None
+        self, keys: BlockHashes, start: int, end: int, kind: Kind | None = None
     ) -> list[Entry]:
         """Index the attention blocks that positions [start, end) completed. Returns the new."""
         size = self._layout.block_size
@@ -109,9 +117,9 @@ class Tables:
             if kind in (None, group.kind)
             for index in range(max(start // size, self._first[number]), end // size)
         ]
-        return [e for e in entries if self._ledger.publish(e.group, e.block, e.key)]
+        return [e for e in entries if self._block_pool.publish(e.group, e.block, e.key)]
 
-    def entry(self, keys: KeyChain, number: int, index: int) -> Entry:
+    def entry(self, keys: BlockHashes, number: int, index: int) -> Entry:
         """Our block for a group's key of this index. For state, that is the live one."""
         live = self._layout.groups[number].kind is Kind.STATE
         block = self._blocks[number][0 if live else index - self._first[number]]
@@ -130,46 +138,57 @@ class Tables:
             )
         return tuple(cover)
 
-    def view(self) -> tuple[Table, ...]:
-        return tuple(map(Table, self._first, map(tuple, self._blocks)))
+    def view(self) -> tuple[BlockTable, ...]:
+        return tuple(map(BlockTable, self._first, map(tuple, self._blocks)))
 
     def clear(self, heir: Holder | None = None) -> None:
         """Give up every block, or pass them all to `heir`."""
         if heir is None:
-            self._ledger.drop_all(self.holder)
+            self._block_pool.drop_all(self.holder)
         else:
-            self._ledger.hand_over(self.holder, heir)
+            self._block_pool.hand_over(self.holder, heir)
         self._first = [0] * len(self._first)
         self._blocks = [[] for _ in self._blocks]
 
     def _stop(self, number: int) -> int:
         return self._first[number] + len(self._blocks[number])
 
-    def _find(self, number: int, keys: KeyChain, indices: range) -> list[int]:
-        found = [self._ledger.find(number, keys[index]) for index in indices]
+    def _find(self, number: int, keys: BlockHashes, indices: range) -> list[int]:
+        found = [self._block_pool.find(number, keys[index]) for index in indices]
         blocks = [block for block in found if block is not None]
         assert len(blocks) == len(indices), "a prefix vanished between look-up and admission"
         return blocks
 
-    def _wish(self, group: Group, needed: range, shared: Sequence[int], end: int) -> _Wish:
+    def _allocation(
+        self, group: Group, needed: range, shared: Sequence[int], end: int
+    ) -> _Allocation:
         # The whole prompt, or a whole window: admitting on less only leads to preemption.
         count = self._layout.blocks_for(end) - needed.start
         count = min(count, blocks_to_run(self._layout, group, end))
-        return _Wish(needed.start, shared, count - len(shared))
+        return _Allocation(needed.start, shared, count - len(shared))
 
-    def _take(self, wishes: Sequence[_Wish], step: Holder) -> list[Copy] | None:
-        for number, wish in enumerate(wishes):
-            read = wish.shared if wish.source is None else (*wish.shared, wish.source)
-            if not self._ledger.has_room(number, wish.fresh, read):
+    def _take(self, allocations: Sequence[_Allocation], step: Holder) -> list[BlockCopy] | None:
+        for number, allocation in enumerate(allocations):
+            read = (
+                allocation.shared
+                if allocation.source is None
+                else (*allocation.shared, allocation.source)
+            )
+            if not self._block_pool.has_room(number, allocation.fresh, read):
                 return None
         copies = []
-        for number, wish in enumerate(wishes):
+        for number, allocation in enumerate(allocations):
             # Hold before allocating, or the allocation could evict the very blocks that we share.
-            self._ledger.hold(self.holder, number, wish.shared)
-            self._ledger.hold(step, number, () if wish.source is None else (wish.source,))
-            fresh = self._ledger.allocate(self.holder, number, wish.fresh)
-            if wish.source is not None:
-                self._ledger.hold(step, number, fresh[:1])
-                copies.append(Copy(number, wish.source, fresh[0]))
-            self._first[number], self._blocks[number] = wish.first, [*wish.shared, *fresh]
+            self._block_pool.hold(self.holder, number, allocation.shared)
+            self._block_pool.hold(
+                step, number, () if allocation.source is None else (allocation.source,)
+            )
+            fresh = self._block_pool.allocate(self.holder, number, allocation.fresh)
+            if allocation.source is not None:
+                self._block_pool.hold(step, number, fresh[:1])
+                copies.append(BlockCopy(number, allocation.source, fresh[0]))
+            self._first[number], self._blocks[number] = (
+                allocation.first,
+                [*allocation.shared, *fresh],
+            )
         return copies

@@ -4,14 +4,14 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 
-from ekiden.kv_cache.block_pool import Key, Ledger
+from ekiden.kv_cache.block_pool import BlockPool, Key
 from ekiden.kv_cache.layout import Kind, Layout
 from ekiden.protocol.tickets import Fingerprint
 
 Has = Callable[[int, int], bool]  # whether some cache has a group's block of this index
 
 
-class KeyChain:
+class BlockHashes:
     """Key i names the first i + 1 blocks of a growing list of tokens, under one model and salt."""
 
     def __init__(self, tokens: Sequence[int], fingerprint: Fingerprint, cache_salt: str) -> None:
@@ -29,8 +29,8 @@ class KeyChain:
         return self._keys[index]
 
 
-def in_ledger(ledger: Ledger, keys: KeyChain) -> Has:
-    return lambda group, index: ledger.find(group, keys[index]) is not None
+def in_pool(block_pool: BlockPool, keys: BlockHashes) -> Has:
+    return lambda group, index: block_pool.find(group, keys[index]) is not None
 
 
 def full_run(layout: Layout, has: Has, start: int, limit: int) -> int:

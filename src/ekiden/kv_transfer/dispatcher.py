@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ekiden.config.options import Options
+from ekiden.config.options import NetworkOptions, TransferOptions
 from ekiden.kv_transfer import registry
 from ekiden.kv_transfer.base import Connector, Setup
 from ekiden.kv_transfer.mirror import Mirror
@@ -33,12 +33,13 @@ CLOSE_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
-class Switchboard:
+class TransferDispatcher:
     """Make it on the event loop. `report` must take events from any thread, and queue them."""
 
     def __init__(
         self,
-        options: Options,
+        transfer: TransferOptions,
+        network: NetworkOptions,
         pools: Sequence[Pool],
         advertised_host: str,
         cluster_key: bytes,
@@ -46,22 +47,22 @@ class Switchboard:
     ) -> None:
         self._pools = pools
         self._report = report
-        names = dict.fromkeys((*options.connector, registry.FALLBACK))
+        names = dict.fromkeys((*transfer.connector, registry.FALLBACK))
         arrays = [pool for pool in pools if isinstance(pool, np.ndarray)]
         self._mirrored = set() if arrays else names.keys() - registry.REACH_GPUS
         self.mirror = Mirror(pools, report) if self._mirrored else None
         setup = Setup(
             pools=arrays,
-            host=options.host,
+            host=network.host,
             advertised_host=advertised_host,
             cluster_key=cluster_key,
             report=report,
         )
-        self._connectors = {name: self._connect(name, setup, options) for name in names}
+        self._connectors = {name: self._connect(name, setup, network.engine_port) for name in names}
         self._stores = {
             name: StoreClient(name, url, registry.open_store(url))
             for name, url in zip(
-                registry.store_names(options.kv_store), options.kv_store, strict=True
+                registry.store_names(transfer.kv_store), transfer.kv_store, strict=True
             )
         }
         self.endpoints = {name: connector.endpoint for name, connector in self._connectors.items()}
@@ -70,10 +71,10 @@ class Switchboard:
         self._reads: dict[int, asyncio.Task[Any]] = {}
         self._saves: set[asyncio.Task[None]] = set()
 
-    async def greet(self) -> None:
-        await asyncio.gather(*(store.greet() for store in self._stores.values()))
+    async def connect(self) -> None:
+        await asyncio.gather(*(store.connect() for store in self._stores.values()))
 
-    def obey(self, command: Transfer | Lookup | Fetch | Save | Cancel) -> None:
+    def execute(self, command: Transfer | Lookup | Fetch | Save | Cancel) -> None:
         match command:
             case Transfer():
                 if self.mirror and command.connector in self._mirrored:
@@ -112,12 +113,12 @@ class Switchboard:
         except TimeoutError:
             log.warning("Stopping now, although a store or connector has not finished.")
 
-    def _connect(self, name: str, setup: Setup, options: Options) -> Connector:
+    def _connect(self, name: str, setup: Setup, engine_port: int | None) -> Connector:
         if self.mirror and name in self._mirrored:
             setup = replace(setup, pools=self.mirror.arrays, report=self.mirror.report)
         private: dict[str, object] = {"pools": self._pools} if name in registry.REACH_GPUS else {}
-        if name == "tcp" and options.engine_port:
-            private["port"] = options.engine_port + 1
+        if name == "tcp" and engine_port:
+            private["port"] = engine_port + 1
         return registry.open_connector(name, setup, **private)
 
     def _begin(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

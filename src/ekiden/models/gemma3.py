@@ -8,7 +8,7 @@ from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Block, Decoder, Norm, decoder
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import layer_indices
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
 _KINDS = ("full_attention", "sliding_attention")
@@ -33,7 +33,7 @@ def build(root: Scope) -> Decoder:
     config = root.config
     config.default(**_DEFAULTS)
     config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
-    period = Config(config.values).size("sliding_window_pattern", 6)
+    period = HFConfig(config.values).size("sliding_window_pattern", 6)
     kinds = config.layer_types(_KINDS, [_KINDS[(i + 1) % period > 0] for i in layer_indices(root)])
     frequencies = {kind: _frequencies(config, kind) for kind in _KINDS}
 
@@ -64,10 +64,10 @@ def build(root: Scope) -> Decoder:
     )
 
 
-def _frequencies(config: Config, kind: str) -> Array:
+def _frequencies(config: HFConfig, kind: str) -> Array:
     if kind == "full_attention":
         theta, scaling = config.values.get("rope_theta", 1e6), config.mapping("rope_scaling")
     else:
         theta, scaling = config.values.get("rope_local_base_freq", 1e4), {}
-    own = Config(config.mapping("rope_parameters")).mapping(kind)
+    own = HFConfig(config.mapping("rope_parameters")).mapping(kind)
     return rope.frequencies(config, head_dim(config), {"rope_theta": theta} | own | scaling, kind)

@@ -8,7 +8,7 @@ from ekiden.models.layers.decoder import Decoder, Layer
 from ekiden.models.layers.mlp import Mixture, require_silu, stacked_experts, two_products
 from ekiden.models.layers.recurrent import Mamba2Mixer, Mamba2Shape
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
 # Published configs use the second name of each.
@@ -38,7 +38,7 @@ def build(root: Scope) -> Decoder:
     )
 
 
-def _mamba_shape(config: Config) -> Mamba2Shape:
+def _mamba_shape(config: HFConfig) -> Mamba2Shape:
     heads = config.size("mamba_n_heads", 128)
     return Mamba2Shape(
         heads=heads,

@@ -7,7 +7,7 @@ from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Decoder, Layer
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
 
@@ -25,12 +25,12 @@ def build(root: Scope) -> Decoder:
     return pre_norm_stack(root, branches)
 
 
-def set_defaults(config: Config) -> None:
+def set_defaults(config: HFConfig) -> None:
     config.default(rms_norm_eps=1e-6, max_position_embeddings=32768, sliding_window=4096)
     config.refuse("dual_chunk_attention_config")
 
 
-def sliding_window(config: Config) -> int | None:
+def sliding_window(config: HFConfig) -> int | None:
     used = config.flag("use_sliding_window") and config.has("sliding_window")
     return config.size("sliding_window") if used else None
 

@@ -11,7 +11,7 @@ from ekiden.models.layers.decoder import Decoder, Layer, Norm
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.recurrent import Convolution, decay_rates
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
 _KINDS = ("full_attention", "linear_attention")
@@ -59,8 +59,8 @@ def build(root: Scope) -> Decoder:
     config.default(rms_norm_eps=1e-6, max_position_embeddings=32768)
     config.default(head_dim=256, partial_rotary_factor=0.25)
     config.refuse("attention_bias")
-    Config(config.values).choice("output_gate_type", ("silu", "swish"), "silu")
-    period = Config(config.values).size("full_attention_interval", 4)
+    HFConfig(config.values).choice("output_gate_type", ("silu", "swish"), "silu")
+    period = HFConfig(config.values).size("full_attention_interval", 4)
     kinds = config.layer_types(_KINDS, [_KINDS[(i + 1) % period > 0] for i in layer_indices(root)])
     # For text, the three axes of its multimodal rope all hold the same position.
     frequencies = rope.frequencies(config, head_dim(config), partial=True)

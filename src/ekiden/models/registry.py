@@ -4,10 +4,6 @@ from collections.abc import Callable
 
 from ekiden.backends.interface import Backend
 from ekiden.errors import EkidenError
-from ekiden.models.layers.decoder import Decoder
-from ekiden.models.loader.checkpoint import Checkpoint
-from ekiden.models.loader.config import Config
-from ekiden.models.loader.scope import Scope
 from ekiden.models import (
     gemma3,
     granite_hybrid,
@@ -20,6 +16,10 @@ from ekiden.models import (
     qwen3_5,
     qwen3_moe,
 )
+from ekiden.models.layers.decoder import Decoder
+from ekiden.models.loader.checkpoint import Checkpoint
+from ekiden.models.loader.config import HFConfig
+from ekiden.models.loader.scope import Scope
 
 FAMILIES: dict[str, Callable[[Scope], Decoder]] = {
     "gemma3": gemma3.build,
@@ -41,11 +41,11 @@ def build_model(checkpoint: Checkpoint, ops: Backend) -> Decoder:
     config = checkpoint.config
     build = FAMILIES[config.choice("model_type", FAMILIES)]
     # A classifier has a language model's type and, if tied, all of its tensors.
-    for name in Config(config.values).sequence("architectures", []):
+    for name in HFConfig(config.values).sequence("architectures", []):
         if not str(name).endswith(("CausalLM", "ConditionalGeneration", "LMHeadModel")):
             raise EkidenError(f"The architecture {name!r:.80} does not generate text.")
     # transformers honours these two in every family.
     config.refuse("per_layer_config")
-    if not Config(config.values).flag("is_causal", True):
+    if not HFConfig(config.values).flag("is_causal", True):
         config.reject("is_causal", "true: Ekiden does not implement bidirectional attention")
     return build(Scope(checkpoint, ops))

@@ -12,7 +12,7 @@ from typing import Any
 from ekiden.errors import EkidenError
 from ekiden.kv_transfer import registry
 from ekiden.plugins import _connector_contract, _store_contract
-from ekiden.plugins._harness import Bench, BreachError
+from ekiden.plugins._harness import BreachError, Harness
 
 
 def main() -> int:
@@ -24,7 +24,7 @@ def main() -> int:
             registry.check([], [subject])
             return _run(_store_contract.CHECKS, lambda: closing(registry.open_store(subject)))
         registry.check([subject], [])
-        return _run(_connector_contract.CHECKS, partial(Bench, subject))
+        return _run(_connector_contract.CHECKS, partial(Harness, subject))
     except EkidenError as error:
         print("error:", error, file=sys.stderr)
         return 1

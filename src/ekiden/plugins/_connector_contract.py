@@ -11,7 +11,7 @@ from ekiden.plugins._harness import (
     BLOCKING_SECONDS,
     PATIENCE_SECONDS,
     SHAPES,
-    Bench,
+    Harness,
     Peer,
     contents,
     everything,
@@ -22,7 +22,7 @@ from ekiden.protocol.events import Settled, Span
 LATE_SECONDS = 0.4  # how long to watch for what must not happen
 
 
-def copies_scattered_blocks_and_touches_no_other(bench: Bench) -> None:
+def copies_scattered_blocks_and_touches_no_other(bench: Harness) -> None:
     (peer,), rng = bench.peers(1), random.Random(0)
     spans = [
         Span(group, *(tuple(rng.sample(range(n), n * 2 // 3)) for _ in range(2)))
@@ -31,14 +31,14 @@ def copies_scattered_blocks_and_touches_no_other(bench: Bench) -> None:
     _copy(bench, peer, spans)
 
 
-def copies_runs_single_blocks_and_nothing(bench: Bench) -> None:
+def copies_runs_single_blocks_and_nothing(bench: Harness) -> None:
     (peer,) = bench.peers(1)
     _copy(bench, peer, everything())
     _copy(bench, peer, [Span(0, (), ()), Span(1, (63,), (0,)), Span(2, (), ())])
     _copy(bench, peer, [Span(0, (), ())])
 
 
-def runs_many_transfers_from_two_peers_at_once(bench: Bench) -> None:
+def runs_many_transfers_from_two_peers_at_once(bench: Harness) -> None:
     peers = bench.peers(2)
     bench.clear()
     ops = [bench.start(peers[b % 2].endpoint, [Span(1, (b,), (b,))]) for b in range(64)]
@@ -48,7 +48,7 @@ def runs_many_transfers_from_two_peers_at_once(bench: Bench) -> None:
         expect(np.array_equal(bench.pools[1][side::2], theirs[side::2]), "wrong bytes arrived")
 
 
-def fails_a_bad_endpoint_or_block_and_goes_on(bench: Bench) -> None:
+def fails_a_bad_endpoint_or_block_and_goes_on(bench: Harness) -> None:
     (peer,) = bench.peers(1)
     for endpoint, block in ((b"", 0), (b"\xff nonsense", 0), (peer.endpoint, SHAPES[1][0])):
         op = bench.start(endpoint, [Span(1, (block,), (0,))])
@@ -56,7 +56,7 @@ def fails_a_bad_endpoint_or_block_and_goes_on(bench: Bench) -> None:
     _copy(bench, peer, everything())
 
 
-def writes_nothing_after_settling_though_a_frozen_peer_resumes(bench: Bench) -> None:
+def writes_nothing_after_settling_though_a_frozen_peer_resumes(bench: Harness) -> None:
     (peer,) = bench.peers(1)
     _copy(bench, peer, everything())
     peer.freeze()
@@ -73,7 +73,7 @@ def writes_nothing_after_settling_though_a_frozen_peer_resumes(bench: Bench) -> 
     _copy(bench, peer, everything())
 
 
-def serves_one_peer_while_another_is_frozen(bench: Bench) -> None:
+def serves_one_peer_while_another_is_frozen(bench: Harness) -> None:
     frozen, live = bench.peers(2)
     _copy(bench, frozen, everything())
     frozen.freeze()
@@ -83,7 +83,7 @@ def serves_one_peer_while_another_is_frozen(bench: Bench) -> None:
     expect(bench.succeeds(op), "a short pause failed a transfer")
 
 
-def outlives_a_killed_peer_and_reads_its_successor(bench: Bench) -> None:
+def outlives_a_killed_peer_and_reads_its_successor(bench: Harness) -> None:
     (peer,) = bench.peers(1)
     _copy(bench, peer, everything())
     bench.clear()
@@ -99,7 +99,7 @@ def outlives_a_killed_peer_and_reads_its_successor(bench: Bench) -> None:
     _copy(bench, successor, everything())
 
 
-def holds_up_no_thread_for_a_peer_that_never_answers(bench: Bench) -> None:
+def holds_up_no_thread_for_a_peer_that_never_answers(bench: Harness) -> None:
     peer = bench.new_peer()
     peer.freeze()
     started = time.monotonic()
@@ -111,14 +111,14 @@ def holds_up_no_thread_for_a_peer_that_never_answers(bench: Bench) -> None:
     expect(not bench.succeeds(bench.start(peer.endpoint, everything())), "a dead peer was read")
 
 
-def outlives_a_reader_that_is_killed(bench: Bench) -> None:
+def outlives_a_reader_that_is_killed(bench: Harness) -> None:
     reader, other = bench.peers(2)
     expect(reader.ask(bench.connector.endpoint) == "True", "a peer could not read us")
     reader.kill()
     _copy(bench, other, everything())
 
 
-def does_not_spin_when_idle(bench: Bench) -> None:
+def does_not_spin_when_idle(bench: Harness) -> None:
     processes = [psutil.Process(), psutil.Process(bench.peers(1)[0].process.pid)]
     before = [sum(process.cpu_times()[:2]) for process in processes]
     time.sleep(0.5)
@@ -126,7 +126,7 @@ def does_not_spin_when_idle(bench: Bench) -> None:
         expect(sum(process.cpu_times()[:2]) - earlier < 0.1, "it keeps a core busy")
 
 
-def settles_each_transfer_once_however_it_is_cancelled(bench: Bench) -> None:
+def settles_each_transfer_once_however_it_is_cancelled(bench: Harness) -> None:
     (peer,) = bench.peers(1)
     bench.cancel(2**40)
     for delay in (0, 0.001, 0.005, PATIENCE_SECONDS):
@@ -141,20 +141,20 @@ def settles_each_transfer_once_however_it_is_cancelled(bench: Bench) -> None:
         expect(not any(isinstance(e, Settled) for e in events[:-1]), "a report followed Settled")
 
 
-def _copy(bench: Bench, peer: Peer, spans: Sequence[Span]) -> None:
+def _copy(bench: Harness, peer: Peer, spans: Sequence[Span]) -> None:
     bench.clear()
     expect(bench.succeeds(bench.start(peer.endpoint, spans)), "a read of a live peer failed")
     _compare(bench, peer, spans)
 
 
-def _compare(bench: Bench, peer: Peer, spans: Sequence[Span]) -> None:
+def _compare(bench: Harness, peer: Peer, spans: Sequence[Span]) -> None:
     theirs, wanted = contents(peer.seed), [np.zeros_like(pool) for pool in bench.pools]
     for span in spans:
         wanted[span.group][list(span.local)] = theirs[span.group][list(span.remote)]
     expect(all(map(np.array_equal, bench.pools, wanted)), "the pools hold the wrong bytes")
 
 
-CHECKS: list[Callable[[Bench], None]] = [
+CHECKS: list[Callable[[Harness], None]] = [
     copies_scattered_blocks_and_touches_no_other,
     copies_runs_single_blocks_and_nothing,
     runs_many_transfers_from_two_peers_at_once,

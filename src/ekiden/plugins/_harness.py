@@ -73,7 +73,7 @@ class Peer:
         self.process.wait()
 
 
-class Bench:
+class Harness:
     def __init__(self, name: str, key: bytes | None = None, seed: int = 0) -> None:
         self.pools = contents(seed)
         self.events: dict[int, list[Settled | Stuck]] = defaultdict(list)
@@ -150,7 +150,7 @@ class Bench:
 def _be_a_peer(name: str, seed: int) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a library prints is no answer
-    bench = Bench(name, bytes.fromhex(sys.stdin.readline()), seed)
+    bench = Harness(name, bytes.fromhex(sys.stdin.readline()), seed)
     print(bench.connector.endpoint.hex(), file=answers)
     for line in sys.stdin:
         endpoint = bytes.fromhex(line)

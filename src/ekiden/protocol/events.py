@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from ekiden.protocol.forward_batch import ForwardBatch, SequenceOutput
 from ekiden.protocol.messages import Message
 from ekiden.protocol.requests import Grammar, Tokens
-from ekiden.protocol.step import SliceResult, Step
 
 
 class Received(Struct, frozen=True):
@@ -17,7 +17,7 @@ class Disconnected(Struct, frozen=True):
 
 
 class StepDone(Struct, frozen=True):
-    results: tuple[SliceResult, ...]
+    results: tuple[SequenceOutput, ...]
 
 
 class Settled(Struct, frozen=True):
@@ -38,11 +38,11 @@ class Found(Struct, frozen=True):
     present: tuple[bool, ...]  # for each key of the look-up
 
 
-class Masked(Struct, frozen=True):
-    """The answer to a `Constrain`: a mask as in `Draw.allowed`, or why there is none."""
+class MaskReady(Struct, frozen=True):
+    """The answer to a `ComputeMask`: a grammar bitmask, or why there is none."""
 
     sequence: int
-    allowed: bytes = b""
+    grammar_bitmask: bytes = b""
     problem: str = ""
 
 
@@ -107,7 +107,7 @@ class Cancel(Struct, frozen=True):
     source: str
 
 
-class Constrain(Struct, frozen=True):
+class ComputeMask(Struct, frozen=True):
     """Ask what may follow `output`. The mask leaves out `banned`, unless nothing else remains."""
 
     sequence: int
@@ -116,7 +116,7 @@ class Constrain(Struct, frozen=True):
     banned: Tokens
 
 
-class Unconstrain(Struct, frozen=True):
+class ReleaseGrammar(Struct, frozen=True):
     """No more will be asked for this sequence, and an open question needs no answer."""
 
     sequence: int
@@ -126,5 +126,16 @@ class Warn(Struct, frozen=True):
     text: str
 
 
-Event = Received | Disconnected | StepDone | Settled | Stuck | Found | Masked
-Command = Send | Step | Transfer | Lookup | Fetch | Save | Cancel | Constrain | Unconstrain | Warn
+Event = Received | Disconnected | StepDone | Settled | Stuck | Found | MaskReady
+Command = (
+    Send
+    | ForwardBatch
+    | Transfer
+    | Lookup
+    | Fetch
+    | Save
+    | Cancel
+    | ComputeMask
+    | ReleaseGrammar
+    | Warn
+)

@@ -10,7 +10,9 @@ from ekiden.protocol.tickets import LeaseId, Ticket
 
 WIRE_VERSION = 1
 
-Stage = Literal["queue", "wait", "transfer", "prefill", "decode"]  # "wait" is for a prefiller
+RequestStage = Literal[
+    "queue", "wait", "transfer", "prefill", "decode"
+]  # "wait" is for a prefiller
 Origin = Literal["local", "peer", "store", "fallback"]  # of a prompt's uncached part
 
 # All of a checkpoint that a front end needs.
@@ -69,7 +71,7 @@ class Progress(Struct, frozen=True, tag=True):
     """A request has entered another stage. It is shown to people, and decides nothing."""
 
     id: str
-    stage: Stage
+    stage: RequestStage
     age_seconds: float  # since the engine received the request
     computed: int  # tokens whose cache is in place
     origin: Origin

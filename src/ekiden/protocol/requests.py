@@ -41,7 +41,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     stop_tokens: Tokens = ()  # the model's own included, unless the client ignores them
     choices: tuple[int, ...] = (0,)
     output: Tokens = ()  # what a single choice already wrote on another worker
-    score_prompt: bool = False  # also report the log probability of each prompt token
+    prompt_logprobs: bool = False  # also report the log probability of each prompt token
     grammar: Grammar | None = None
 
 

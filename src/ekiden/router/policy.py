@@ -34,7 +34,7 @@ class Worker:
             self._prefixes.popitem(last=False)
 
 
-def prefix_marks(tokens: tuple[int, ...], cache_salt: str) -> list[int]:
+def prefix_hashes(tokens: tuple[int, ...], cache_salt: str) -> list[int]:
     """Cheap names for a prompt's prefixes. A collision can only cost a worse choice of worker."""
     marks, mark = [], zlib.crc32(cache_salt.encode())
     for end in range(CHUNK_TOKENS, len(tokens), CHUNK_TOKENS):

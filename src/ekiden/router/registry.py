@@ -14,7 +14,7 @@ from ekiden.timers import Timers
 PINGS_PER_TIMEOUT = 5
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(
         self,
         timeout_seconds: float,

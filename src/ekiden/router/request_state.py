@@ -5,30 +5,30 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ekiden.protocol.requests import Generate, Request
-from ekiden.router.policy import Worker, prefix_marks
-from ekiden.router.trace import Journey, Visit
+from ekiden.router.policy import Worker, prefix_hashes
+from ekiden.router.trace import RequestTrace, TraceSpan
 
 
 @dataclass(eq=False)
 class Attempt:
     """One request to one worker. Each has a fresh id, so that a late answer finds nobody."""
 
-    job: "Job"
+    job: "RequestState"
     request: Request
     worker: Worker
     weight: int  # its share of the worker's load
-    visit: Visit
+    visit: TraceSpan
     choices: list[int] = field(default_factory=list)  # those still open
     decode: "Attempt | None" = None  # for the export of a hand-off: whom it serves
     export: "Attempt | None" = None  # for a decode: the export that serves it
     done: bool = False  # an export whose leases are all that remains
 
 
-class Job:
+class RequestState:
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
-        self.journey = Journey(request.id, len(request.prompt), now)
-        self.marks = prefix_marks(request.prompt, request.cache_salt)
+        self.trace = RequestTrace(request.id, len(request.prompt), now)
+        self.marks = prefix_hashes(request.prompt, request.cache_salt)
         goal = request.goal
         self.length = len(request.prompt) + (goal.max_tokens if isinstance(goal, Generate) else 0)
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
@@ -56,8 +56,8 @@ class Job:
         """The request that continues these choices exactly where they stand."""
         goal, output = self.request.goal, tuple(self.written[choices[0]])
         if isinstance(goal, Generate):
-            score = goal.score_prompt and not output and choices[0] == goal.choices[0]
-            goal = replace(goal, choices=tuple(choices), output=output, score_prompt=score)
+            score = goal.prompt_logprobs and not output and choices[0] == goal.choices[0]
+            goal = replace(goal, choices=tuple(choices), output=output, prompt_logprobs=score)
         return replace(
             self.request, id=name, goal=goal, ticket=None if output else self.request.ticket
         )

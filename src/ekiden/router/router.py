@@ -25,14 +25,16 @@ from ekiden.router.events import (
     Stop,
 )
 from ekiden.router.policy import Worker, choose
-from ekiden.router.registry import Roster
-from ekiden.router.request_state import Attempt, Job
+from ekiden.router.registry import WorkerRegistry
+from ekiden.router.request_state import Attempt, RequestState
 from ekiden.router.trace import Route
 from ekiden.timers import Timers
 
 STREAM_WEIGHT = 128  # what a running choice adds to a worker's load, in tokens of prefill
-SUSPECT_STRIKES = 2  # suspects run one at a time, so that the guilty take no bystander with them
-FATAL_STRIKES = 4
+ISOLATE_AFTER_CRASHES = (
+    2  # suspects run one at a time, so that the guilty take no bystander with them
+)
+FAIL_AFTER_CRASHES = 4
 RETRY_SECONDS = 0.25
 
 
@@ -48,18 +50,18 @@ class Router:
     """Tell it what happened with `handle`, then ask what to do with `plan`."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, RequestState] = {}
         self.failovers = 0
         self._config = config
         self._timers = Timers()
         self._commands: list[RouterCommand] = []
-        self._roster = Roster(
+        self._registry = WorkerRegistry(
             config.worker_timeout_seconds, self._timers, self._commands.append, self._lose
         )
-        self.workers = self._roster.workers
+        self.workers = self._registry.workers
         self._attempts: dict[str, Attempt] = {}
-        self._parked: dict[Job, None] = {}  # waiting for a worker, or for a suspect's turn
-        self._on_trial: Job | None = None
+        self._parked: dict[RequestState, None] = {}  # waiting for a worker, or for a suspect's turn
+        self._isolated: RequestState | None = None
         self._retry_parked = False
         self._serial = 0
 
@@ -69,8 +71,8 @@ class Router:
             case Received(link, message) if link in self.workers:
                 self._receive(self.workers[link], message)
             case Start(request):
-                self._roster.settle_model()
-                self.jobs[request.id] = job = Job(request, now)
+                self._registry.settle_model()
+                self.jobs[request.id] = job = RequestState(request, now)
                 self._dispatch(job)
             case Stop(name, choice) if name in self.jobs:
                 self._stop(self.jobs[name], choice)
@@ -79,10 +81,10 @@ class Router:
             case Discard(ticket):
                 self._discard(ticket)
             case Connected(link, role, info):
-                self._roster.add(Worker(link, role, info))
+                self._registry.add(Worker(link, role, info))
                 self._retry_parked = True
             case Disconnected(link) if link in self.workers:
-                self._roster.remove(self.workers[link])
+                self._registry.remove(self.workers[link])
 
     def plan(self, now: float) -> list[RouterCommand]:
         self._timers.advance(now)
@@ -98,7 +100,7 @@ class Router:
         return self._timers.next_deadline()
 
     def serves(self, info: EngineInfo) -> bool:
-        return self._roster.serves(info)
+        return self._registry.serves(info)
 
     # Workers
 
@@ -109,9 +111,9 @@ class Router:
         lost = [attempt for attempt in lost if not attempt.done]
         for job in dict.fromkeys(attempt.job for attempt in lost):
             self.failovers += 1
-            job.journey.lose(worker.link)
+            job.trace.lose(worker.link)
             job.strikes += 1
-            if job.strikes >= FATAL_STRIKES:
+            if job.strikes >= FAIL_AFTER_CRASHES:
                 text = f"{job.strikes} workers in a row were lost while serving this request."
                 self._finish(job, Failed(job.request.id, "unavailable", text))
         for attempt in lost:
@@ -121,7 +123,7 @@ class Router:
                 self._start_export(attempt.decode)
 
     def _receive(self, worker: Worker, message: Message) -> None:
-        self._roster.hear(worker, message)
+        self._registry.hear(worker, message)
         if not isinstance(message, Output | Reserved | Exported | Failed | Progress):
             return
         attempt = self._attempts.get(message.id)
@@ -138,11 +140,11 @@ class Router:
                 self._refused(attempt, message)
             case Progress():
                 job, threshold = attempt.job, self._config.min_remote_prefill_tokens
-                job.journey.progress(attempt.visit, message, threshold, self._timers.now)
+                job.trace.progress(attempt.visit, message, threshold, self._timers.now)
 
     # Jobs
 
-    def _dispatch(self, job: Job) -> None:
+    def _dispatch(self, job: RequestState) -> None:
         """Give every open choice a worker, or park the job."""
         if job.paused or not (groups := job.unassigned()):
             return
@@ -154,27 +156,27 @@ class Router:
                 self._fail_after(job, self._config.outage_seconds, "No worker is available.")
             return
         self._timers.cancel(job)
-        if job.strikes >= SUSPECT_STRIKES:
-            if self._on_trial not in (None, job):
+        if job.strikes >= ISOLATE_AFTER_CRASHES:
+            if self._isolated not in (None, job):
                 self._parked[job] = None
                 return
-            self._on_trial = job
+            self._isolated = job
         self._parked.pop(job, None)
         for choices in groups:
             self._start_attempt(job, choices, fit)
 
-    def _fits(self, job: Job, worker: Worker) -> bool:
+    def _fits(self, job: RequestState, worker: Worker) -> bool:
         return job.length <= worker.info.cache_tokens and self.serves(worker.info)
 
-    def _start_attempt(self, job: Job, choices: list[int], workers: list[Worker]) -> None:
+    def _start_attempt(self, job: RequestState, choices: list[int], workers: list[Worker]) -> None:
         request = job.remainder(self._mint(), choices)
         goal = request.goal
         # Scoring a prompt is all prefill, and its scores exist only where it runs.
-        prefill = isinstance(goal, Export) or (goal.score_prompt and goal.max_tokens == 1)
+        prefill = isinstance(goal, Export) or (goal.prompt_logprobs and goal.max_tokens == 1)
         worker = choose(workers, job.marks, prefill)
         assert worker is not None
         weight = len(request.prompt) if prefill else STREAM_WEIGHT * len(choices)
-        visit = job.journey.visit(worker.link, self._timers.now)
+        visit = job.trace.visit(worker.link, self._timers.now)
         attempt = Attempt(job, request, worker, weight, visit, choices)
         job.attempts.append(attempt)
         job.ticket_sent = True
@@ -184,7 +186,7 @@ class Router:
 
     def _prefillers(self, decode: Attempt) -> list[Worker]:
         # A prefiller never waits for another, so no two workers can wait for each other.
-        if decode.worker.role == "prefill" or decode.job.strikes >= SUSPECT_STRIKES:
+        if decode.worker.role == "prefill" or decode.job.strikes >= ISOLATE_AFTER_CRASHES:
             return []
         return [
             worker
@@ -199,12 +201,12 @@ class Router:
         job, goal = decode.job, decode.request.goal
         worker = choose(self._prefillers(decode), job.marks, prefill=True)
         if worker is None or not isinstance(goal, Generate):
-            self._roster.send(decode.worker, Offer(decode.request.id, None))
+            self._registry.send(decode.worker, Offer(decode.request.id, None))
             return
         tokens = job.request.prompt + goal.output
         request = Request(self._mint(), tokens, Export(in_parts=True), job.request.cache_salt)
         weight = len(tokens) - worker.cached_tokens(job.marks)
-        visit = job.journey.visit(worker.link, self._timers.now, assists=True)
+        visit = job.trace.visit(worker.link, self._timers.now, assists=True)
         decode.export = Attempt(job, request, worker, weight, visit, decode=decode)
         self._submit(decode.export, None)
 
@@ -218,7 +220,7 @@ class Router:
             self._retire(attempt.export)
         attempt.visit.enter("decode", self._timers.now)
         job.strikes, job.refused_since = 0, None
-        self._end_trial(job)
+        self._end_isolation(job)
         if job.cached_tokens is None:
             job.cached_tokens = output.cached_tokens
         job.written[output.choice] += output.tokens
@@ -238,7 +240,7 @@ class Router:
             attempt.visit.leave(self._timers.now)
             attempt.worker.load -= attempt.weight
             attempt.weight = 0
-        self._roster.send(decode.worker, Offer(decode.request.id, exported.ticket))
+        self._registry.send(decode.worker, Offer(decode.request.id, exported.ticket))
 
     def _refused(self, attempt: Attempt, failed: Failed) -> None:
         job, now = attempt.job, self._timers.now
@@ -246,23 +248,23 @@ class Router:
             job.refused_since = now
         self._retire(attempt)
         if attempt.decode is not None:
-            self._roster.send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
+            self._registry.send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
         elif failed.cause == "invalid" or now - job.refused_since > self._config.outage_seconds:
             self._finish(job, replace(failed, id=job.request.id))
         else:
             job.refused_by = attempt.worker.link
             self._timers.set(("retry", job), RETRY_SECONDS, partial(self._dispatch, job))
 
-    def _stop(self, job: Job, choice: int | None) -> None:
+    def _stop(self, job: RequestState, choice: int | None) -> None:
         if choice is None:
             self._finish(job)
         elif choice in job.written:
             for attempt in job.attempts:
                 if choice in attempt.choices:
-                    self._roster.send(attempt.worker, Abort(attempt.request.id, choice))
+                    self._registry.send(attempt.worker, Abort(attempt.request.id, choice))
             self._end_choice(job, choice)
 
-    def _pause(self, job: Job, paused: bool) -> None:
+    def _pause(self, job: RequestState, paused: bool) -> None:
         if paused == job.paused:
             return
         job.paused = paused
@@ -273,7 +275,7 @@ class Router:
         else:
             self._dispatch(job)
 
-    def _end_choice(self, job: Job, choice: int) -> None:
+    def _end_choice(self, job: RequestState, choice: int) -> None:
         del job.written[choice]
         for attempt in [attempt for attempt in job.attempts if choice in attempt.choices]:
             attempt.choices.remove(choice)
@@ -282,11 +284,11 @@ class Router:
         if not job.written:
             self._finish(job)
 
-    def _fail_after(self, job: Job, seconds: float, text: str) -> None:
+    def _fail_after(self, job: RequestState, seconds: float, text: str) -> None:
         failed = Failed(job.request.id, "unavailable", text)
         self._timers.set(job, seconds, partial(self._finish, job, failed))
 
-    def _finish(self, job: Job, last: Exported | Failed | None = None) -> None:
+    def _finish(self, job: RequestState, last: Exported | Failed | None = None) -> None:
         del self.jobs[job.request.id]
         job.written.clear()
         self._withdraw(job)
@@ -296,15 +298,15 @@ class Router:
         if last is not None:
             self._commands.append(Deliver(last))
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: RequestState) -> None:
         for attempt in list(job.attempts):
             self._retire(attempt)
         self._parked.pop(job, None)
-        self._end_trial(job)
+        self._end_isolation(job)
 
-    def _end_trial(self, job: Job) -> None:
-        if self._on_trial is job:
-            self._on_trial, self._retry_parked = None, True
+    def _end_isolation(self, job: RequestState) -> None:
+        if self._isolated is job:
+            self._isolated, self._retry_parked = None, True
 
     # Attempts
 
@@ -318,7 +320,7 @@ class Router:
         worker.load += attempt.weight
         worker.chosen_at = self._serial
         worker.remember(attempt.job.marks)
-        self._roster.send(worker, Submit(attempt.request, remote_from))
+        self._registry.send(worker, Submit(attempt.request, remote_from))
 
     def _retire(self, attempt: Attempt, abort: bool = True) -> None:
         """Forget an attempt. The abort also ends any lease whose release did not get through."""
@@ -327,7 +329,7 @@ class Router:
         attempt.worker.load -= attempt.weight
         attempt.visit.leave(self._timers.now)
         if abort:
-            self._roster.send(attempt.worker, Abort(attempt.request.id))
+            self._registry.send(attempt.worker, Abort(attempt.request.id))
         if attempt.decode is not None:
             attempt.decode.export = None
         else:
@@ -338,7 +340,7 @@ class Router:
     def _discard(self, ticket: Ticket) -> None:
         # Any engine releases a ticket that is offered for a request it does not have.
         if worker := choose(self.workers.values(), (), prefill=False):
-            self._roster.send(worker, Offer("", ticket))
+            self._registry.send(worker, Offer("", ticket))
 
 
 def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
@@ -346,10 +348,10 @@ def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
     goal = attempt.request.goal
     if isinstance(goal, Export):
         return "exported"
-    if goal.score_prompt:
+    if goal.prompt_logprobs:
         return "scored"
     if may_hand_off:
         return None
-    if attempt.job.strikes >= SUSPECT_STRIKES:
+    if attempt.job.strikes >= ISOLATE_AFTER_CRASHES:
         return "isolated"
     return "no_decoder" if attempt.worker.role == "prefill" else "no_prefiller"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ekiden.protocol.messages import Origin, Progress, Stage
+from ekiden.protocol.messages import Origin, Progress, RequestStage
 
-MAX_VISITS = 12
-MAX_MARKS = 48  # of one visit
+MAX_SPANS = 12
+MAX_EVENTS = 48  # of one visit
 
 Route = Literal[
     "handed_off",
@@ -30,21 +30,21 @@ _BY_ORIGIN: dict[Origin, Route] = {
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class TraceSpan:
     """One stay on one worker. Each stage lasts until the next mark, and the last until `left`."""
 
     worker: str
     assists: bool  # it is the prefill of a hand-off
-    marks: list[tuple[Stage | Literal["several"], float]]
+    marks: list[tuple[RequestStage | Literal["several"], float]]
     left: float | None = None
     route: Route | None = None  # if the router left the worker no choice
     received: float | None = None  # when the worker got the request, on our clock
 
-    def enter(self, stage: Stage, now: float) -> None:
+    def enter(self, stage: RequestStage, now: float) -> None:
         last, since = self.marks[-1]
         if stage == last:
             return
-        if len(self.marks) == MAX_MARKS:
+        if len(self.marks) == MAX_EVENTS:
             self.marks[-2:] = [("several", self.marks[-2][1])]
         self.marks.append((stage, max(now, since)))
 
@@ -54,13 +54,13 @@ class Visit:
 
 
 @dataclass(eq=False, slots=True)
-class Journey:
+class RequestTrace:
     """The router fills in the route and the visits, and its driver what the client saw."""
 
     id: str
     prompt_tokens: int
     started: float
-    visits: list[Visit] = field(default_factory=list)
+    visits: list[TraceSpan] = field(default_factory=list)
     route: Route | None = None  # of the first visit that came to compute
     lost: list[str] = field(default_factory=list)  # workers that it was failed over from
     preempted: bool = False
@@ -70,9 +70,9 @@ class Journey:
     ended: float | None = None
     outcome: str | None = None
 
-    def visit(self, worker: str, now: float, assists: bool = False) -> Visit:
-        visit = Visit(worker, assists, [("queue", now)])
-        if len(self.visits) == MAX_VISITS:
+    def visit(self, worker: str, now: float, assists: bool = False) -> TraceSpan:
+        visit = TraceSpan(worker, assists, [("queue", now)])
+        if len(self.visits) == MAX_SPANS:
             self.visits.pop()  # the first ones explain the route, and the latest is where it is
         self.visits.append(visit)
         return visit
@@ -81,7 +81,7 @@ class Journey:
         if worker not in self.lost:
             self.lost.append(worker)
 
-    def progress(self, visit: Visit, report: Progress, remote_from: int, now: float) -> None:
+    def progress(self, visit: TraceSpan, report: Progress, remote_from: int, now: float) -> None:
         # Durations are the worker's own, so that a busy front end does not stretch a stage.
         if visit.received is None:
             visit.received = now - report.age_seconds

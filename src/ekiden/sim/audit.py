@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from ekiden.core.context import Config
-from ekiden.core.engine_core import Core
-from ekiden.protocol.events import Constrain, Unconstrain
+from ekiden.core.context import CoreConfig
+from ekiden.core.engine_core import EngineCore
+from ekiden.protocol.events import ComputeMask, ReleaseGrammar
 from ekiden.protocol.messages import (
     Claim,
     Confirmed,
@@ -23,7 +23,7 @@ Block = tuple[int, int]
 
 
 class Audit:
-    def __init__(self, core: Core, config: Config) -> None:
+    def __init__(self, core: EngineCore, config: CoreConfig) -> None:
         self._core = core
         self._config = config
         self._writers: dict[Block, str] = {}
@@ -68,8 +68,8 @@ class Audit:
         if not choices:
             del self._open[link, message.id]
 
-    def constrained(self, command: Constrain | Unconstrain) -> None:
-        if isinstance(command, Constrain):
+    def constrained(self, command: ComputeMask | ReleaseGrammar) -> None:
+        if isinstance(command, ComputeMask):
             self._matchers.add(command.sequence)
         else:
             self._matchers.remove(command.sequence)
@@ -78,32 +78,32 @@ class Audit:
         for block in blocks:
             if block in self._writers:
                 self._fail(f"let {writer} and {self._writers[block]} both write {block}")
-            if self._core.ledger.is_indexed(*block):
+            if self._core.block_pool.is_indexed(*block):
                 self._fail(f"let {writer} write {block}, which is in the prefix index")
             self._writers[block] = writer
 
     def check_finished(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            if block in self._writers or not self._core.ledger.is_held(*block):
+            if block in self._writers or not self._core.block_pool.is_held(*block):
                 self._fail(f"saves {block}, which is still arriving or already free")
 
     def end_writing(self, writer: str) -> None:
         self._writers = {block: w for block, w in self._writers.items() if w != writer}
 
     def check_blocks(self) -> None:
-        ledger = self._core.ledger
+        block_pool = self._core.block_pool
         for group, total in enumerate(self._config.pool_blocks):
-            counts = ledger.counts(group)
+            counts = block_pool.counts(group)
             if counts.free + counts.cached + counts.held != total:
                 self._fail(f"lost count of its blocks: {counts}")
         for block, writer in self._writers.items():
-            if not ledger.is_held(*block):
+            if not block_pool.is_held(*block):
                 self._fail(f"freed {block} while {writer} could write it")
 
     def unfinished(self) -> str | None:
         """What an engine that has drained must not have."""
         status = self._core.status()
-        if holders := [holder for holder, held in self._core.ledger.holdings().items() if held]:
+        if holders := [holder for holder, held in self._core.block_pool.holdings().items() if held]:
             return f"blocks held by {holders}"
         if status.blocks.held or status.leases or status.quarantined_blocks:
             return f"holds with no holder: {status}"

@@ -22,7 +22,9 @@ from ekiden.sim.network import LATE_SECONDS, Network
 if TYPE_CHECKING:
     from ekiden.sim.engine import Engine
 
-Shelves = dict[str, dict[tuple[int, bytes], list[int]]]  # each store's blocks, by group and key
+StoreContents = dict[
+    str, dict[tuple[int, bytes], list[int]]
+]  # each store's blocks, by group and key
 
 SCRIBBLE = -13
 NEAR_STORE_LOSS = 0.4  # it is the smaller, or the far one would hardly ever be read
@@ -38,16 +40,20 @@ class _Read:
 
 class Connectors:
     def __init__(
-        self, network: Network, owner: "Engine", peers: Mapping[str, "Engine"], shelves: Shelves
+        self,
+        network: Network,
+        owner: "Engine",
+        peers: Mapping[str, "Engine"],
+        stored: StoreContents,
     ) -> None:
         self._network = network
         self._world = network.world
         self._owner = owner
         self._peers = peers
-        self._shelves = shelves
+        self._stored = stored
         self._reads: dict[int, _Read] = {}
 
-    def obey(self, command: Command) -> None:
+    def execute(self, command: Command) -> None:
         owner = self._owner
         self._world.note(owner.name, command)
         match command:
@@ -61,7 +67,7 @@ class Connectors:
                 self._reads[op].cancelled = True
             case Lookup(op, store, keys):
                 if not self._world.strikes("lost look-up", self._network.rates.lost):
-                    found = Found(op, tuple(key in self._shelves[store] for key in keys))
+                    found = Found(op, tuple(key in self._stored[store] for key in keys))
                     owner.later(self._network.latency(), partial(owner.tell, found))
             case Save():
                 owner.later(self._network.latency(), partial(self._save, command))
@@ -69,11 +75,11 @@ class Connectors:
     def _save(self, save: Save) -> None:
         self._owner.audit.check_finished((entry.group, entry.block) for entry in save.entries)
         for store in save.stores:
-            rate = self._network.rates.lost if store == [*self._shelves][-1] else NEAR_STORE_LOSS
+            rate = self._network.rates.lost if store == [*self._stored][-1] else NEAR_STORE_LOSS
             for entry in save.entries:
                 if not self._world.strikes("lost save", rate):
                     cells = self._owner.model.pools[entry.group][entry.block]
-                    self._shelves[store].setdefault((entry.group, entry.key), cells.copy())
+                    self._stored[store].setdefault((entry.group, entry.key), cells.copy())
         self._owner.tell(Settled(save.op, True))
 
     def _read(self, read: _Read) -> None:
@@ -108,7 +114,7 @@ class Connectors:
     def _piece(self, transfer: Transfer | Fetch, index: int, peer: "Engine") -> list[int]:
         if isinstance(transfer, Fetch):
             entry = transfer.entries[index]
-            return self._shelves[transfer.store][entry.group, entry.key]
+            return self._stored[transfer.store][entry.group, entry.key]
         group, block = [(span.group, b) for span in transfer.spans for b in span.remote][index]
         pool = peer.model.pools[group]  # of whatever lives at that address now
         return pool[block % len(pool)]

@@ -2,24 +2,24 @@
 
 from functools import partial
 
-from ekiden.core.context import Config
-from ekiden.core.engine_core import Core
+from ekiden.core.context import CoreConfig
+from ekiden.core.engine_core import EngineCore
 from ekiden.protocol.events import (
     Command,
-    Constrain,
+    ComputeMask,
     Event,
-    Masked,
+    MaskReady,
     Received,
+    ReleaseGrammar,
     Send,
     StepDone,
     Transfer,
-    Unconstrain,
 )
+from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.requests import Exported
 from ekiden.protocol.status import EngineInfo
-from ekiden.protocol.step import Step
 from ekiden.sim.audit import Audit
-from ekiden.sim.connectors import Connectors, Shelves
+from ekiden.sim.connectors import Connectors, StoreContents
 from ekiden.sim.model import DigestModel, mask
 from ekiden.sim.network import LATE_SECONDS, End, Network
 from ekiden.sim.world import Action, BrokenPromiseError, Process
@@ -27,10 +27,14 @@ from ekiden.sim.world import Action, BrokenPromiseError, Process
 
 class Engine(Process):
     def __init__(
-        self, network: Network, config: Config, engines: dict[str, "Engine"], shelves: Shelves
+        self,
+        network: Network,
+        config: CoreConfig,
+        engines: dict[str, "Engine"],
+        stored: StoreContents,
     ) -> None:
         super().__init__(network.world, config.address, network.rates.drift)
-        self.core = Core(config)
+        self.core = EngineCore(config)
         self.audit = Audit(self.core, config)
         self.model = DigestModel(config.layout, config.pool_blocks)
         self.links: dict[str, End] = {}
@@ -45,7 +49,7 @@ class Engine(Process):
         self.on_crash: Action = self.kill
         self._network = network
         self._engines = engines
-        self._connectors = Connectors(network, self, engines, shelves)
+        self._connectors = Connectors(network, self, engines, stored)
 
     def kill(self) -> None:
         self.alive = False
@@ -73,12 +77,12 @@ class Engine(Process):
             match command:
                 case Send():
                     self._send(command)
-                case Step():
+                case ForwardBatch():
                     self._start_step(command)
-                case Constrain() | Unconstrain():
+                case ComputeMask() | ReleaseGrammar():
                     self._constrain(command)
                 case _:
-                    self._connectors.obey(command)
+                    self._connectors.execute(command)
         self.audit.check_blocks()
         self.wake_at(self.core.next_deadline(), self.tell)
 
@@ -100,15 +104,15 @@ class Engine(Process):
         else:
             raise BrokenPromiseError(f"{self.name} connected to a stranger: {send}")
 
-    def _constrain(self, command: Constrain | Unconstrain) -> None:
+    def _constrain(self, command: ComputeMask | ReleaseGrammar) -> None:
         self.world.note(self.name, command)
         self.audit.constrained(command)
-        if isinstance(command, Constrain):
+        if isinstance(command, ComputeMask):
             self.world.counts["grammar mask"] += 1
-            masked = Masked(command.sequence, mask(command.output, command.banned))
+            masked = MaskReady(command.sequence, mask(command.output, command.banned))
             self.later(2 * self._network.latency(), partial(self.tell, masked))  # some miss a step
 
-    def _start_step(self, step: Step) -> None:
+    def _start_step(self, step: ForwardBatch) -> None:
         self.world.note(self.name, step)
         written = list(self.model.written_by(step))
         copied = dict.fromkeys((copy.group, copy.target) for copy in (*step.before, *step.after))

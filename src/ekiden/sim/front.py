@@ -7,7 +7,7 @@ from ekiden.protocol.events import Disconnected, Send
 from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output, Request
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
-from ekiden.router.router import FATAL_STRIKES, Router, RouterConfig
+from ekiden.router.router import FAIL_AFTER_CRASHES, Router, RouterConfig
 from ekiden.sim.engine import Engine
 from ekiden.sim.model import answer
 from ekiden.sim.network import End, Network, connect
@@ -35,7 +35,7 @@ class Client:
             raise BrokenPromiseError(f"a choice went on after its end: {output}")
         (tokens, scores), start = self.expected[choice], self._read[choice]
         end, skip = start + max(len(output.tokens), 1), len(self.request.prompt) - 1
-        scored = goal.score_prompt and start == 0 and choice == goal.choices[0]
+        scored = goal.prompt_logprobs and start == 0 and choice == goal.choices[0]
         finish: Finish = "stop" if tokens[-1] in goal.stop_tokens else "length"
         right = Output(
             id=output.id,
@@ -123,7 +123,7 @@ class Front(Process):
             self.world.counts["exact answer"] += 1
         elif isinstance(message, Failed):
             # The one failure that is allowed: the request looks like the cause of the crashes.
-            if self._losses - client.losses_before < FATAL_STRIKES:
+            if self._losses - client.losses_before < FAIL_AFTER_CRASHES:
                 raise BrokenPromiseError(f"a request was lost: {message}")
             self.world.counts["request given up as a worker killer"] += 1
         elif client.on_ticket is not None:

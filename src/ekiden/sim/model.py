@@ -7,8 +7,14 @@ Only tuples of integers are hashed, whose hashes are the same in every process.
 from collections.abc import Iterator, Sequence
 
 from ekiden.kv_cache.layout import Group, Kind, Layout
+from ekiden.protocol.forward_batch import (
+    BlockCopy,
+    BlockTable,
+    ForwardBatch,
+    SequenceChunk,
+    SequenceOutput,
+)
 from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
-from ekiden.protocol.step import Copy, Slice, SliceResult, Step, Table
 
 VOCAB_SIZE = 32
 UNWRITTEN = -7
@@ -19,61 +25,64 @@ class DigestModel:
         self._layout = layout
         self.pools = [[[UNWRITTEN] * layout.block_size for _ in range(n)] for n in pool_blocks]
 
-    def run(self, step: Step) -> tuple[SliceResult, ...]:
+    def run(self, step: ForwardBatch) -> tuple[SequenceOutput, ...]:
         self._copy(step.before)
-        results = tuple(map(self._run_slice, step.slices))
+        results = tuple(map(self._run_slice, step.chunks))
         self._copy(step.after)
         return results
 
-    def written_by(self, step: Step) -> Iterator[tuple[int, int]]:
+    def written_by(self, step: ForwardBatch) -> Iterator[tuple[int, int]]:
         """The (group, block) pairs that the step's slices write."""
         size = self._layout.block_size
-        for piece in step.slices:
-            indices = range(piece.start // size, (piece.start + len(piece.tokens) - 1) // size + 1)
+        for chunk in step.chunks:
+            indices = range(chunk.start // size, (chunk.start + len(chunk.tokens) - 1) // size + 1)
             for number, (group, table) in enumerate(
-                zip(self._layout.groups, piece.tables, strict=True)
+                zip(self._layout.groups, chunk.tables, strict=True)
             ):
                 if group.kind is Kind.STATE:
                     yield number, table.blocks[0]
                 else:
                     yield from ((number, table.blocks[i - table.first]) for i in indices)
 
-    def _copy(self, copies: Sequence[Copy]) -> None:
+    def _copy(self, copies: Sequence[BlockCopy]) -> None:
         for copy in copies:
             self.pools[copy.group][copy.target] = self.pools[copy.group][copy.source].copy()
 
-    def _run_slice(self, piece: Slice) -> SliceResult:
-        tables = zip(self._layout.groups, self.pools, piece.tables, strict=True)
-        rows = list(zip(*(self._forward(piece, *each) for each in tables), strict=True))
+    def _run_slice(self, chunk: SequenceChunk) -> SequenceOutput:
+        tables = zip(self._layout.groups, self.pools, chunk.tables, strict=True)
+        rows = list(zip(*(self._forward(chunk, *each) for each in tables), strict=True))
         scores: tuple[Logprob, ...] = ()
-        if score := piece.score:
+        if score := chunk.prompt_logprobs:
             scores = tuple(map(_logprob, rows[score.first_row :], score.targets))
-        if (draw := piece.draw) is None:
-            return SliceResult(scores=scores)
-        drawn, banned = [], _ruled_out(draw.allowed) if draw.allowed else draw.banned
-        for index in range(len(rows) - 1 - draw.drafts, len(rows)):
+        if (draw := chunk.sample) is None:
+            return SequenceOutput(prompt_logprobs=scores)
+        drawn, banned = (
+            [],
+            _ruled_out(draw.grammar_bitmask) if draw.grammar_bitmask else draw.banned,
+        )
+        for index in range(len(rows) - 1 - draw.num_draft_tokens, len(rows)):
             token = _sample(rows[index], draw.sampling.seed, draw.choice, banned)
             drawn.append((token, _logprob(rows[index], token)))
-            if piece.tokens[index + 1 : index + 2] != (token,):
+            if chunk.tokens[index + 1 : index + 2] != (token,):
                 break
-        return SliceResult(*drawn[0], scores, tuple(drawn[1:]))
+        return SequenceOutput(tuple(t for t, _ in drawn), tuple(p for _, p in drawn), scores)
 
     def _forward(
-        self, piece: Slice, group: Group, pool: list[list[int]], table: Table
+        self, chunk: SequenceChunk, group: Group, pool: list[list[int]], table: BlockTable
     ) -> list[int]:
         if group.kind is Kind.STATE:
             state = pool[table.blocks[0]]
-            cells = [state[0] if piece.start else 0]
-            _extend(cells, group, piece.tokens)
+            cells = [state[0] if chunk.start else 0]
+            _extend(cells, group, chunk.tokens)
             state[0] = cells[-1]
             return cells[1:]
         size = self._layout.block_size
         base = table.first * size
-        cells = [cell for block in table.blocks for cell in pool[block]][: piece.start - base]
-        _extend(cells, group, piece.tokens)
-        for index in range(piece.start - base, len(cells)):
+        cells = [cell for block in table.blocks for cell in pool[block]][: chunk.start - base]
+        _extend(cells, group, chunk.tokens)
+        for index in range(chunk.start - base, len(cells)):
             pool[table.blocks[index // size]][index % size] = cells[index]
-        return cells[piece.start - base :]
+        return cells[chunk.start - base :]
 
 
 def answer(layout: Layout, request: Request, choice: int) -> tuple[list[int], list[Logprob]]:
@@ -103,8 +112,10 @@ def mask(output: Tokens, banned: Tokens) -> bytes:
     return (bits % (1 << VOCAB_SIZE)).to_bytes(VOCAB_SIZE // 8, "little")
 
 
-def _ruled_out(allowed: bytes) -> Tokens:
-    return tuple(token for token in range(VOCAB_SIZE) if not allowed[token // 8] >> token % 8 & 1)
+def _ruled_out(grammar_bitmask: bytes) -> Tokens:
+    return tuple(
+        token for token in range(VOCAB_SIZE) if not grammar_bitmask[token // 8] >> token % 8 & 1
+    )
 
 
 def _extend(cells: list[int], group: Group, tokens: Sequence[int]) -> None:

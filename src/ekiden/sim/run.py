@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from ekiden.sim.connectors import Shelves
+from ekiden.sim.connectors import StoreContents
 from ekiden.sim.engine import Engine
 from ekiden.sim.front import Front
 from ekiden.sim.network import Network
@@ -43,7 +43,7 @@ class _Run:
         world.note("scenario", scenario)
         self._network = Network(world, scenario.rates)
         self._engines: dict[str, Engine] = {}
-        self._shelves: Shelves = {name: {} for name in scenario.stores}
+        self._stored: StoreContents = {name: {} for name in scenario.stores}
         self._boots = 0
         for number, role in enumerate(scenario.roles):
             self._boot(f"{role}-{number}")
@@ -79,7 +79,7 @@ class _Run:
         self._boots += 1
         config = draw_config(self._world.random, self._scenario, name, f"boot-{self._boots}")
         self._world.note(name, config)
-        self._engines[name] = Engine(self._network, config, self._engines, self._shelves)
+        self._engines[name] = Engine(self._network, config, self._engines, self._stored)
         self._engines[name].on_crash = partial(self._restart, name, 0.0)
 
     def _restart(self, name: str, seconds: float) -> None:

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from ekiden.core.context import Config
+from ekiden.core.context import CoreConfig
 from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.kv_cache.sizing import blocks_to_run
 from ekiden.protocol.tickets import Fingerprint
@@ -65,12 +65,12 @@ def draw_scenario(rng: random.Random) -> Scenario:
     )
 
 
-def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> Config:
+def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> CoreConfig:
     """One engine's settings. A third have pools that hold the longest request and no more."""
     layout, caching = scenario.layout, rng.random() < 0.75
     spare = rng.choice((0, 0.5, 3))
     least = [blocks_to_run(layout, group, MAX_TOKENS) for group in layout.groups]
-    return Config(
+    return CoreConfig(
         boot=boot,
         address=address,
         cluster_key=CLUSTER_KEY,

@@ -55,7 +55,7 @@ class Workload:
             min_tokens=rng.randint(0, max_tokens),
             stop_tokens=(0, 1),
             choices=tuple(range(rng.choice((1, 1, 1, 3)))),
-            score_prompt=rng.random() < 0.1,
+            prompt_logprobs=rng.random() < 0.1,
             grammar=Grammar("digests", (0,)) if rng.random() < 0.15 else None,
         )
         return Request("", prompt, goal, cache_salt=rng.choice(("", "", "", "salt")))

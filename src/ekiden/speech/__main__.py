@@ -8,7 +8,7 @@ import threading
 from ekiden.errors import EkidenError
 from ekiden.ipc.child_process import die_with_parent, take_output
 from ekiden.speech import messages
-from ekiden.speech.messages import FromStage, Ready, Setup, Step, ToStage, Unable
+from ekiden.speech.messages import FromStage, Ready, StageSetup, StageStep, ToStage, Unable
 
 
 def main() -> None:
@@ -23,18 +23,18 @@ def main() -> None:
         to_parent.write(messages.encode(message))
         to_parent.flush()
 
-    from ekiden.speech.runner import Runner, load_voices
+    from ekiden.speech.runner import StageRunner, load_voices
 
     setup = inbox.get()
-    assert isinstance(setup, Setup)
+    assert isinstance(setup, StageSetup)
     try:
         voices = load_voices(setup)
     except EkidenError as error:
         answer(Unable(str(error)))
         return
-    runner = Runner(voices)
+    runner = StageRunner(voices)
     answer(Ready(os.getpid(), {name: voice.info for name, voice in voices.items()}))
-    while isinstance(step := inbox.get(), Step):
+    while isinstance(step := inbox.get(), StageStep):
         for result in runner.run(step):
             answer(result)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ekiden.errors import OverloadedError
 from ekiden.speech.config import MAX_STREAMS, Pipeline
 from ekiden.speech.events import Open
-from ekiden.speech.streams import Stream
+from ekiden.speech.streams import ChunkStream
 
 USABLE_SHARE = 0.8  # of the stage's time; the rest absorbs uneven passes and new streams' starts
 _MEMORY_SECONDS = 30.0  # of audio
@@ -31,7 +31,7 @@ class Admission:
         compute, audio = self._spent[voice]
         return compute / audio
 
-    def check(self, new: Open, streams: Collection[Stream], now: float) -> None:
+    def check(self, new: Open, streams: Collection[ChunkStream], now: float) -> None:
         if len(streams) >= MAX_STREAMS:
             raise OverloadedError(f"{MAX_STREAMS} answers are being spoken. Try again shortly.")
         live = [stream for stream in streams if stream.opened.live]
@@ -42,7 +42,7 @@ class Admission:
                 "Try again shortly."
             )
 
-    def _fits(self, new: Open, live: list[Stream], now: float) -> bool:
+    def _fits(self, new: Open, live: list[ChunkStream], now: float) -> bool:
         if self._fixed is not None:
             return len(live) < self._fixed
         if new.from_model and any(stream.starved(now) for stream in live):

@@ -88,15 +88,17 @@ _TABLES: dict[str, type[Struct]] = {
 
 def read_pipeline(options: Options) -> Pipeline | None:
     """What the flags ask for, or None for no speech."""
-    if options.pipeline is None and not options.voice:
+    if options.speech.pipeline is None and not options.speech.voice:
         return None
-    pipeline = Pipeline() if options.pipeline is None else read_file(Path(options.pipeline))
-    voices = tuple(dict.fromkeys(options.voice + pipeline.piper.voices))
+    pipeline = (
+        Pipeline() if options.speech.pipeline is None else read_file(Path(options.speech.pipeline))
+    )
+    voices = tuple(dict.fromkeys(options.speech.voice + pipeline.piper.voices))
     if pipeline.codec is not None and voices:
-        raise EkidenError(f"{options.pipeline} has a [codec] table, so leave --voice out.")
+        raise EkidenError(f"{options.speech.pipeline} has a [codec] table, so leave --voice out.")
     if pipeline.codec is None and not voices:
         raise EkidenError(
-            f"{options.pipeline} names nothing to speak with. "
+            f"{options.speech.pipeline} names nothing to speak with. "
             "Add a [codec] table or piper.voices to it, or pass --voice."
         )
     if len(voices) > MAX_VOICES:

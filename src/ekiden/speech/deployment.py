@@ -4,15 +4,13 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from msgspec.structs import replace
-
 from ekiden.config.options import Options
-from ekiden.frontend.engine_client import Fleet
+from ekiden.frontend.engine_client import EngineClient
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.ipc.child_process import FROZEN_TIMEOUTS
 from ekiden.speech.codes import check_vocabulary
 from ekiden.speech.config import read_pipeline
-from ekiden.speech.messages import Setup
+from ekiden.speech.messages import StageSetup
 from ekiden.speech.service import Speech
 from ekiden.speech.stage import Stage
 from ekiden.speech.weights import find_weights
@@ -22,34 +20,34 @@ MAX_DEFAULT_THREADS = 4  # a window is small, so more would mostly wait for each
 log = logging.getLogger(__name__)
 
 
-def plan_stage(options: Options, cores: int) -> Setup | None:
+def plan_stage(options: Options, cores: int) -> StageSetup | None:
     """Check the flags and fetch the weights, before anything is started."""
     if (pipeline := read_pipeline(options)) is None:
         return None
     share = cores // (options.engines + 1)
     threads = pipeline.threads or min(max(share, 1), MAX_DEFAULT_THREADS)
-    return Setup(pipeline, find_weights(pipeline), threads)
+    return StageSetup(pipeline, find_weights(pipeline), threads)
 
 
-def leave_cores(options: Options, setup: Setup | None, cores: int) -> Options:
+def leave_cores(options: Options, setup: StageSetup | None, cores: int) -> Options:
     """An engine's threads wait for each other, so none may share a core with the stage."""
-    if setup is None or options.threads is not None:
+    if setup is None or options.model.threads is not None:
         return options
-    return replace(options, threads=max((cores - setup.threads) // options.engines, 1))
+    return options.updated(threads=max((cores - setup.threads) // options.engines, 1))
 
 
 @asynccontextmanager
 async def run_speech(
-    setup: Setup | None, options: Options, tokenizer: Tokenizer, fleet: Fleet
+    setup: StageSetup | None, options: Options, tokenizer: Tokenizer, engine_client: EngineClient
 ) -> AsyncIterator[Speech | None]:
     """Start after the engines, so that the stage measures its cost on a quiet machine."""
     if setup is None:
         yield None
         return
-    async with Stage(setup, FROZEN_TIMEOUTS * options.worker_timeout_seconds) as stage:
+    async with Stage(setup, FROZEN_TIMEOUTS * options.cluster.worker_timeout_seconds) as stage:
         for name, voice in stage.voices.items():
             if (codec := setup.pipeline.codec) is not None:
-                check_vocabulary(codec, voice.codebook_size, fleet.vocab_size)
+                check_vocabulary(codec, voice.codebook_size, engine_client.vocab_size)
             if voice.cost > 1:
                 log.warning("The voice %s is slower than real time here, so expect gaps.", name)
         yield Speech(stage, tokenizer)

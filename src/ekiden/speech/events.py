@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ekiden.speech.messages import Chunk, Ready, Rendered, Step, Stepped
+from ekiden.speech.messages import Chunk, Ready, Rendered, StageStep, Stepped
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,4 +59,4 @@ class Frozen:
 
 
 Event = Open | Append | Read | Abort | Lost | Ready | Rendered | Stepped
-Command = Step | Play | Closed | Frozen
+Command = StageStep | Play | Closed | Frozen

@@ -40,14 +40,14 @@ class Pass(Struct, frozen=True):
     frames: int | None  # at most this many; None is all of them
 
 
-class Step(Struct, frozen=True, tag=True):
+class StageStep(Struct, frozen=True, tag=True):
     """Answered by a `Rendered` for each pass, in order, and then by `Stepped`."""
 
     release: tuple[int, ...]
     passes: tuple[Pass, ...]
 
 
-class Setup(Struct, frozen=True, tag=True):
+class StageSetup(Struct, frozen=True, tag=True):
     """The first message. Answered by `Ready` or `Unable`."""
 
     pipeline: Pipeline
@@ -86,7 +86,7 @@ class Stepped(Struct, frozen=True, tag=True):
     held: tuple[int, ...]  # the slots that hold a chunk
 
 
-ToStage = Setup | Step
+ToStage = StageSetup | StageStep
 FromStage = Ready | Unable | Rendered | Stepped
 
 decode_to_stage = msgspec.msgpack.Decoder[ToStage](ToStage).decode

@@ -12,7 +12,7 @@ from ekiden.errors import EkidenError
 from ekiden.ipc.child_process import BackOff, describe_exit, spawn
 from ekiden.speech import messages
 from ekiden.speech.events import Event, Lost
-from ekiden.speech.messages import FromStage, Ready, Setup, ToStage, Unable
+from ekiden.speech.messages import FromStage, Ready, StageSetup, ToStage, Unable
 
 START_SECONDS = 600.0
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class StageProcess:
-    def __init__(self, setup: Setup, tell: Callable[[Event], None]) -> None:
+    def __init__(self, setup: StageSetup, tell: Callable[[Event], None]) -> None:
         self.restarts = 0
         self._setup = setup
         self._tell = tell

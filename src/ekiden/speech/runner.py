@@ -16,8 +16,8 @@ from ekiden.speech.messages import (
     Chunk,
     Pass,
     Rendered,
-    Setup,
-    Step,
+    StageSetup,
+    StageStep,
     Stepped,
     VoiceInfo,
 )
@@ -45,7 +45,7 @@ class _Slot:
     stop: int
 
 
-def load_voices(setup: Setup) -> dict[str, Voice]:
+def load_voices(setup: StageSetup) -> dict[str, Voice]:
     """Each kind imports its own extra."""
     if (codec := setup.pipeline.codec) is not None:
         from ekiden.speech.codec import CodecDecoder
@@ -57,14 +57,14 @@ def load_voices(setup: Setup) -> dict[str, Voice]:
     return {name: PiperVoice(Path(path), setup.threads) for name, path in setup.weights.items()}
 
 
-class Runner:
+class StageRunner:
     """Passes run one after another, so neighbours in a step cannot change each other's audio."""
 
     def __init__(self, voices: Mapping[str, Voice]) -> None:
         self._voices = voices
         self._slots: dict[int, _Slot] = {}
 
-    def run(self, step: Step) -> Iterator[Rendered | Stepped]:
+    def run(self, step: StageStep) -> Iterator[Rendered | Stepped]:
         for slot in step.release:
             self._slots.pop(slot, None)
         for each in step.passes:

@@ -22,8 +22,16 @@ from ekiden.speech.events import (
     Play,
     Read,
 )
-from ekiden.speech.messages import SAMPLE_BYTES, Pass, Ready, Rendered, Step, Stepped, VoiceInfo
-from ekiden.speech.streams import Stream
+from ekiden.speech.messages import (
+    SAMPLE_BYTES,
+    Pass,
+    Ready,
+    Rendered,
+    StageStep,
+    Stepped,
+    VoiceInfo,
+)
+from ekiden.speech.streams import ChunkStream
 from ekiden.timers import Timers
 
 # A new listener starts once the others have this much in hand, and enough for a pass of each.
@@ -39,9 +47,9 @@ _SLOW_CHARACTERS_PER_SECOND = 8
 _LOADING_SHARE = 0.25  # of the time that a clause takes, spent before its first window
 
 
-class Scheduler:
+class StageScheduler:
     def __init__(self, pipeline: Pipeline, timeout_seconds: float) -> None:
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, ChunkStream] = {}
         self.voices: dict[str, VoiceInfo] = {}
         self.admission = Admission(pipeline)
         self.pid: int | None = None  # None while there is no stage process
@@ -98,7 +106,7 @@ class Scheduler:
             self.refused += 1
             self._commands.append(Closed(event.id, error))
             return
-        self.streams[event.id] = Stream(event, self.voices[event.voice], self._timers.now)
+        self.streams[event.id] = ChunkStream(event, self.voices[event.voice], self._timers.now)
         self._renew(event.id)
 
     def _append(self, event: Append) -> None:
@@ -176,13 +184,13 @@ class Scheduler:
             cause = "The speech stage got no input"
         self._close(name, UnavailableError(f"{cause} for {self._pipeline.stall_seconds:g} s."))
 
-    def _is_ready(self, stream: Stream) -> bool:
+    def _is_ready(self, stream: ChunkStream) -> bool:
         if not stream.chunks or not (stream.ended or self._pipeline.async_chunks):
             return False
         # A chunk that has begun goes on to its end, so that a slow listener pins no slot.
         return stream.loaded or not stream.listener_behind
 
-    def _urgency(self, lead: float, stream: Stream) -> tuple[float, float]:
+    def _urgency(self, lead: float, stream: ChunkStream) -> tuple[float, float]:
         now, since = self._timers.now, stream.waiting_since
         if not stream.opened.live:
             return now + lead + SPARE_LEAD_SECONDS, since
@@ -216,13 +224,13 @@ class Scheduler:
         release = tuple(sorted(self.held - self._owned()))
         if passes or release:
             self._running = running
-            self._commands.append(Step(release, tuple(passes)))
+            self._commands.append(StageStep(release, tuple(passes)))
             self._timers.set("step", allowed_seconds, lambda: self._commands.append(Frozen()))
 
     def _owned(self) -> set[int]:
         return {stream.slot for stream in self.streams.values() if stream.slot is not None}
 
-    def _work_in_next_pass(self, stream: Stream) -> int:
+    def _work_in_next_pass(self, stream: ChunkStream) -> int:
         """In frames. A clause's are only known once it has been loaded, so they are estimated."""
         chunk, voice = stream.chunks[0], stream.voice
         if chunk.codes:
@@ -234,7 +242,7 @@ class Scheduler:
         loading = 0 if stream.loaded else round(clause * _LOADING_SHARE)
         return max(self._pipeline.window(stream.passes), loading)
 
-    def _next_pass(self, stream: Stream, free: set[int]) -> Pass:
+    def _next_pass(self, stream: ChunkStream, free: set[int]) -> Pass:
         if stream.slot is None:
             slot = stream.last_slot if stream.last_slot in free else None
             stream.slot = stream.last_slot = min(free) if slot is None else slot

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ekiden.frontend.detokenizer import Detokenizer
 from ekiden.frontend.fields import checks
 from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.output_processor import Delta, Generation
+from ekiden.frontend.output_processor import Delta, OutputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.sampling_params import OPTIONAL_INTEGERS
 from ekiden.speech.codes import CodeCutter
@@ -89,7 +89,7 @@ class Speech:
     @asynccontextmanager
     async def follow(
         self,
-        generation: Generation,
+        generation: OutputProcessor,
         voicing: Voicing,
         on_delta: Callable[[Delta], Awaitable[None]] | None = None,
     ) -> AsyncIterator[Recording]:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from ekiden.errors import UnavailableError
+from ekiden.ipc.alarm import Alarm
 from ekiden.speech.events import Abort, Append, Closed, Event, Frozen, Lost, Open, Play, Read
-from ekiden.speech.messages import Chunk, Setup, Step, VoiceInfo
+from ekiden.speech.messages import Chunk, StageSetup, StageStep, VoiceInfo
 from ekiden.speech.process import StageProcess
-from ekiden.speech.scheduler import Scheduler
+from ekiden.speech.scheduler import StageScheduler
 from ekiden.speech.status import SlotCounts, StageStatus, VoiceStatus
 
 log = logging.getLogger(__name__)
@@ -56,13 +57,13 @@ class Utterance:
 class Stage:
     """An async context manager. Restarts of the process are invisible from here."""
 
-    def __init__(self, setup: Setup, timeout_seconds: float) -> None:
+    def __init__(self, setup: StageSetup, timeout_seconds: float) -> None:
         self.pipeline = setup.pipeline
-        self._scheduler = Scheduler(setup.pipeline, timeout_seconds)
+        self._scheduler = StageScheduler(setup.pipeline, timeout_seconds)
         self._process = StageProcess(setup, self._tell)
         self._utterances: dict[int, Utterance] = {}
         self._names = itertools.count()
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm = Alarm(self._tell)
 
     async def __aenter__(self) -> Self:
         try:
@@ -80,8 +81,7 @@ class Stage:
         self._keeper.cancel()
         await asyncio.wait([self._keeper])
         await self._process.stop()
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._alarm.cancel()
 
     @property
     def voices(self) -> dict[str, VoiceInfo]:
@@ -120,7 +120,7 @@ class Stage:
             self._scheduler.handle(event, now)
         for command in self._scheduler.plan(now):
             match command:
-                case Step():
+                case StageStep():
                     self._process.send(command)
                 case Play():
                     self._utterances[command.id].put(command)
@@ -129,8 +129,4 @@ class Stage:
                 case Frozen():
                     log.warning("The speech stage is not answering.")
                     self._process.kill()
-        if self._alarm is not None:
-            self._alarm.cancel()
-        if (deadline := self._scheduler.next_deadline()) is not None:
-            loop = asyncio.get_running_loop()
-            self._alarm = loop.call_later(max(deadline - now, 0.001), self._tell)
+        self._alarm.set(self._scheduler.next_deadline(), now)

@@ -12,7 +12,7 @@ MAX_UNREAD_SECONDS = 2.0  # beyond this, no further chunk starts until the liste
 
 
 @dataclass(slots=True)
-class Stream:
+class ChunkStream:
     opened: Open
     voice: VoiceInfo
     waiting_since: float  # for its first pass, or for its next

@@ -13,7 +13,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLTokenizer
 
 from ekiden.errors import InvalidRequestError
-from ekiden.protocol.events import Constrain
+from ekiden.protocol.events import ComputeMask
 from ekiden.protocol.requests import Grammar, Tokens
 from ekiden.structured_output.matcher import compile_grammar, next_mask
 
@@ -36,7 +36,7 @@ class _Start:
             return self._state[0].deep_copy(), self._state[1]
 
 
-class Masks:
+class GrammarBitmasks:
     """Safe to call from many threads, with one call at a time for each sequence."""
 
     def __init__(self, folder: Path, vocab_size: int, kept_sequences: int) -> None:
@@ -48,7 +48,7 @@ class Masks:
         self._start = lru_cache(_KEPT_GRAMMARS)(_Start)
         self._matchers: OrderedDict[int, tuple[int, LLMatcher, int]] = OrderedDict()
 
-    def compute(self, ask: Constrain, is_wanted: Callable[[], bool]) -> bytes:
+    def compute(self, ask: ComputeMask, is_wanted: Callable[[], bool]) -> bytes:
         """Return the mask, or nothing once it is no longer wanted."""
         with self._lock:
             kept = self._matchers.pop(ask.sequence, None)

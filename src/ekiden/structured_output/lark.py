@@ -6,7 +6,7 @@ from typing import Any
 
 from ekiden.frontend.fields.structured import StructuredOutputsParams
 from ekiden.frontend.fields.tools import Tool, Toolset
-from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, Shape
+from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, OutputFormat
 
 # Given free whitespace, small models write nothing else until they run out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -14,7 +14,9 @@ _ANYTHING = "(?s:.*)"
 
 
 def write_grammar(
-    shape: Shape, form: StructuredOutputsParams | None, find_marker: Callable[[str], int | None]
+    shape: OutputFormat,
+    form: StructuredOutputsParams | None,
+    find_marker: Callable[[str], int | None],
 ) -> str | None:
     """None if the answer is free. `find_marker` gives the id of a marker that is one token."""
     tools = shape.tools

@@ -8,32 +8,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ekiden.errors import InvalidRequestError
-from ekiden.protocol.events import Constrain, Masked, Unconstrain
+from ekiden.protocol.events import ComputeMask, MaskReady, ReleaseGrammar
 
 if TYPE_CHECKING:
-    from ekiden.structured_output.bitmask import Masks
+    from ekiden.structured_output.bitmask import GrammarBitmasks
 
 log = logging.getLogger(__name__)
 
 
-class Masking:
+class MaskWorker:
     """Until the first grammar comes, it starts no thread and loads nothing."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, max_num_seqs: int, report: Callable[[Masked], None]
+        self, folder: Path, vocab_size: int, max_num_seqs: int, report: Callable[[MaskReady], None]
     ) -> None:
         self._settings = (folder, vocab_size, 2 * max_num_seqs)
         self._report = report
         # A thread is made only when all are busy, so a slow grammar holds up no other.
         self._threads = ThreadPoolExecutor(max_num_seqs, "grammar")
         self._loading = threading.Lock()
-        self._masks: Masks | None = None
+        self._masks: GrammarBitmasks | None = None
         self._wanted: set[int] = set()
         self._latest: dict[int, Future[None]] = {}
 
-    def obey(self, command: Constrain | Unconstrain) -> None:
+    def execute(self, command: ComputeMask | ReleaseGrammar) -> None:
         sequence = command.sequence
-        if isinstance(command, Constrain):
+        if isinstance(command, ComputeMask):
             self._wanted.add(sequence)
             self._latest[sequence] = self._threads.submit(self._answer, command)
             return
@@ -42,21 +42,21 @@ class Masking:
         if self._masks is not None:
             self._masks.forget(sequence)
 
-    def _answer(self, ask: Constrain) -> None:
+    def _answer(self, ask: ComputeMask) -> None:
         try:
             mask = self._load().compute(ask, lambda: ask.sequence in self._wanted)
-            masked = Masked(ask.sequence, mask)
+            masked = MaskReady(ask.sequence, mask)
         except InvalidRequestError as error:
-            masked = Masked(ask.sequence, problem=str(error))
+            masked = MaskReady(ask.sequence, problem=str(error))
         except BaseException:  # a panic in Rust is no `Exception`
             log.exception("A grammar could not be run.")
-            masked = Masked(ask.sequence, problem="the worker's log has the details")
+            masked = MaskReady(ask.sequence, problem="the worker's log has the details")
         self._report(masked)
 
-    def _load(self) -> "Masks":
+    def _load(self) -> "GrammarBitmasks":
         with self._loading:
             if self._masks is None:
-                from ekiden.structured_output.bitmask import Masks
+                from ekiden.structured_output.bitmask import GrammarBitmasks
 
-                self._masks = Masks(*self._settings)
+                self._masks = GrammarBitmasks(*self._settings)
             return self._masks

@@ -19,7 +19,7 @@ _TOO_COMPLEX = (
 )
 
 
-class Vetter:
+class GrammarValidator:
     def __init__(self) -> None:
         self._problems: OrderedDict[bytes, str] = OrderedDict()  # empty for a sound grammar
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 from ekiden.backends.interface import Weight
-from ekiden.config.options import Options
-from ekiden.engine.model_runner import Runner
 from ekiden.errors import EkidenError
-from ekiden.protocol.step import Slice, Table
+from ekiden.protocol.forward_batch import BlockTable, SequenceChunk
 from tests.support import tiny_models
-from tests.support.runner_harness import Rig, error, random_tokens, read_block
+from tests.support.runner_harness import (
+    RunnerHarness,
+    error,
+    make_runner,
+    random_tokens,
+    read_block,
+)
 
 GIB = 2**30
 HYBRID = {
@@ -50,7 +54,10 @@ def folder(device, monkeypatch):
 
 
 def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(folder):
-    rig, tokens = Rig(folder, tokens=64, device="cuda"), [random_tokens(7, s) for s in (0, 1)]
+    rig, tokens = (
+        RunnerHarness(folder, tokens=64, device="cuda"),
+        [random_tokens(7, s) for s in (0, 1)],
+    )
     rig.runner._device._model = None  # so that nothing but a graph can run
     first, second = map(rig.sequence, tokens)
     rig.run((first, 1))
@@ -66,7 +73,7 @@ def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(fo
 
 
 def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(folder):
-    runner = Runner(folder, Options(device="cuda"))
+    runner = make_runner(folder, device="cuda")
     assert runner.spare_bytes(None) == (72 - 2) * GIB
     assert runner.spare_bytes(40 * GIB) == (40 - 0.75 - 10 - 2) * GIB
     with pytest.raises(EkidenError, match=r"weights take 10.0 GiB.*no GPU memory for a cache"):
@@ -79,7 +86,7 @@ def test_a_cache_that_does_not_fit_names_its_flag(folder, monkeypatch):
     def full(*arguments, **keywords):
         raise torch.OutOfMemoryError
 
-    runner = Runner(folder, Options(device="cuda"))
+    runner = make_runner(folder, device="cuda")
     monkeypatch.setattr(torch, "zeros", full)
     with pytest.raises(EkidenError, match="Lower --kv-cache-memory-bytes"):
         runner.allocate([1, 1])
@@ -119,9 +126,9 @@ def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypa
     ops.prepare(model)
 
     def run(blocks):
-        tables = tuple(Table(0, (block,)) for block in blocks)
-        ops.forward([Slice(tuple(range(17)), 0, tables)], [])
-        result = ops.forward([Slice((17,), 17, tables)], [0])
+        tables = tuple(BlockTable(0, (block,)) for block in blocks)
+        ops.forward([SequenceChunk(tuple(range(17)), 0, tables)], [])
+        result = ops.forward([SequenceChunk((17,), 17, tables)], [0])
         return result.tolist(), read_block(pools[1], blocks[1]).tolist()
 
     assert run(last) == run([0, 0])

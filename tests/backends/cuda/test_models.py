@@ -8,10 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from ekiden.protocol.forward_batch import (
+    BlockCopy,
+    BlockTable,
+    ForwardBatch,
+    SamplingMetadata,
+    SequenceChunk,
+)
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Copy, Draw, Slice, Step, Table
 from tests.support import namespaces, tiny_models
-from tests.support.runner_harness import Rig, random_tokens
+from tests.support.runner_harness import RunnerHarness, random_tokens
 
 LENGTH = 23  # past a block, a window and the longest slice that a graph takes
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -105,14 +111,20 @@ def test_drafts_and_copies_give_what_the_cpu_gives():
         sequence = rig.sequence(random_tokens(3))
         tables = sequence.next_slice(3).tables
         (block,), spare = tables[0].blocks, rig.take(0)
-        draw = Draw(Sampling(seed=3, top_k=50), 0, sequence.tokens, ())
-        step = Step((Slice(sequence.tokens, 0, tables, draw),), after=(Copy(0, block, spare),))
-        first = rig.runner.run(step)[0].token
-        draw = Draw(Sampling(seed=3, logit_bias=((7, 100.0),)), 0, sequence.tokens, (first,), (), 3)
-        tables = (Table(0, (spare,)),)
-        (result,) = rig.runner.run(Step((Slice((first, 7, 8, 7), 3, tables, draw),)))
-        assert result.further == ((7, None),)
-        greedy = Draw(Sampling(temperature=0), 0, (), ())
-        return first, rig.runner.run(Step((Slice((7,), 5, tables, greedy),)))
+        draw = SamplingMetadata(Sampling(seed=3, top_k=50), 0, sequence.tokens, ())
+        step = ForwardBatch(
+            (SequenceChunk(sequence.tokens, 0, tables, draw),), after=(BlockCopy(0, block, spare),)
+        )
+        first = rig.runner.run(step)[0].tokens[0]
+        draw = SamplingMetadata(
+            Sampling(seed=3, logit_bias=((7, 100.0),)), 0, sequence.tokens, (first,), (), 3
+        )
+        tables = (BlockTable(0, (spare,)),)
+        (result,) = rig.runner.run(
+            ForwardBatch((SequenceChunk((first, 7, 8, 7), 3, tables, draw),))
+        )
+        assert (result.tokens[1:], result.logprobs) == ((7,), ())
+        greedy = SamplingMetadata(Sampling(temperature=0), 0, (), ())
+        return first, rig.runner.run(ForwardBatch((SequenceChunk((7,), 5, tables, greedy),)))
 
-    assert run(Rig(folder("llama"), device="cuda")) == run(Rig(folder("llama")))
+    assert run(RunnerHarness(folder("llama"), device="cuda")) == run(RunnerHarness(folder("llama")))

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ekiden.api.kv_transfer_params import Transfer
+from ekiden.api.kv_transfer_params import KVTransferParams
 from ekiden.api.streaming import Exchange
 from ekiden.core.context import Context
-from ekiden.core.handoff.held_leases import Debts
-from ekiden.core.handoff.kv_loader import Loads
-from ekiden.kv_cache.block_table import Tables
+from ekiden.core.handoff.held_leases import HeldLeases
+from ekiden.core.handoff.kv_loader import KVLoader
+from ekiden.kv_cache.block_table import BlockTables
 from ekiden.protocol.requests import Output
 
 
@@ -31,7 +31,7 @@ def plant(owner, method):
     return decorate
 
 
-@plant(Loads, "granted")
+@plant(KVLoader, "granted")
 def pulls_a_wrong_block(right, loads, grant):
     blocks = tuple((*group[1:2], *group[1:]) if len(group) > 1 else group for group in grant.blocks)
     right(loads, replace(grant, blocks=blocks))
@@ -45,7 +45,7 @@ def drifts_after_a_cache_hit(right, context, link, message):
     right(context, link, message)
 
 
-@plant(Debts, "_objection")
+@plant(HeldLeases, "_rejection")
 def believes_any_ticket(right, *arguments):
     objection = right(*arguments)
     return None if objection == "other_tokens" else objection
@@ -56,13 +56,13 @@ def never_streams(right, *arguments):
     return asyncio.Event().wait()
 
 
-@plant(Transfer, "__init__")
+@plant(KVTransferParams, "__init__")
 def trips_on_a_forgery(right, transfer, parameters, *arguments):
     if "0" * 64 in str(parameters):
         raise ValueError("A planted bug.")
     right(transfer, parameters, *arguments)
 
 
-@plant(Tables, "clear")
+@plant(BlockTables, "clear")
 def keeps_blocks(right, *arguments):
     pass

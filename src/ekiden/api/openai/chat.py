@@ -13,7 +13,7 @@ from ekiden.api.streaming import DONE, Exchange, server_event
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend.fields import checks, limits
 from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.output_processor import Delta, Generation
+from ekiden.frontend.output_processor import Delta, OutputProcessor
 from ekiden.speech.messages import Style
 from ekiden.speech.service import Speech, Voicing, read_format, read_seed
 
@@ -35,7 +35,7 @@ class ChatExchange(Exchange):
             speech.check_room(voicing)
         return order
 
-    async def _collect(self, generation: Generation, reply: Reply) -> Json:
+    async def _collect(self, generation: OutputProcessor, reply: Reply) -> Json:
         if self._spoken is None:
             return await super()._collect(generation, reply)
         (speech, voicing), answer = self._spoken, Delta(0, 0, first=True)
@@ -62,7 +62,9 @@ class ChatExchange(Exchange):
         }
         return whole
 
-    async def _stream(self, send: Send, order: Order, generation: Generation, reply: Reply) -> None:
+    async def _stream(
+        self, send: Send, order: Order, generation: OutputProcessor, reply: Reply
+    ) -> None:
         if self._spoken is None:
             await super()._stream(send, order, generation, reply)
             return

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from ekiden.api.openai.request_parsing import Order
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.detokenizer import locate_tokens
-from ekiden.frontend.output_processor import Delta, Generation
+from ekiden.frontend.output_processor import Delta, OutputProcessor
 from ekiden.frontend.tool_parser import CallPart
 from ekiden.protocol.requests import Logprob
 
@@ -26,7 +26,7 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, frontend: Frontend, order: Order, generation: Generation) -> None:
+    def __init__(self, frontend: AsyncLLM, order: Order, generation: OutputProcessor) -> None:
         self._tokenizer = frontend.tokenizer
         self._order = order
         self._generation = generation
@@ -93,7 +93,7 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, frontend: Frontend, order: Order, generation: Generation) -> None:
+    def __init__(self, frontend: AsyncLLM, order: Order, generation: OutputProcessor) -> None:
         super().__init__(frontend, order, generation)
         self._echoes: dict[int, str] = {}
         self._echoed_scores: dict[int, Json] = {}

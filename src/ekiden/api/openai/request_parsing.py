@@ -13,7 +13,7 @@ from ekiden.frontend.chat_template import Conversation
 from ekiden.frontend.fields import checks, limits, structured
 from ekiden.frontend.fields.checks import Fields
 from ekiden.frontend.fields.tools import read_tools
-from ekiden.frontend.input_processor import Intake, Job
+from ekiden.frontend.input_processor import InputProcessor, ProcessedRequest
 from ekiden.protocol.requests import Generate
 from ekiden.sampling_params import SamplingParams
 
@@ -54,7 +54,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 class Order:
     """What a client asked for: the jobs to run, and how to present their answers."""
 
-    jobs: Sequence[Job]
+    jobs: Sequence[ProcessedRequest]
     echo: bool
     return_token_ids: bool
     stream: bool
@@ -63,7 +63,7 @@ class Order:
     grammar_field: str  # the one to blame if the grammar does not compile
 
 
-def read_completion(fields: Fields, intake: Intake) -> Order:
+def read_completion(fields: Fields, intake: InputProcessor) -> Order:
     _refuse_unsupported(fields)
     if read_tools(fields):
         raise InvalidRequestError("tools work only on /v1/chat/completions.", "tools")
@@ -94,7 +94,7 @@ def read_completion(fields: Fields, intake: Intake) -> Order:
     return _order(fields, jobs, echo)
 
 
-def read_chat(fields: Fields, intake: Intake) -> Order:
+def read_chat(fields: Fields, intake: InputProcessor) -> Order:
     _refuse_unsupported(fields)
     if read_flag(fields, "echo"):
         raise InvalidRequestError("echo works only on /v1/completions.", "echo")
@@ -136,7 +136,7 @@ def _output_limit(fields: Fields, default: int | None) -> Iterator[object]:
         raise InvalidRequestError(str(error).replace("max_tokens", name), name) from None
 
 
-def _bound_logprobs(fields: Fields, job: Job, prompts: int) -> Job:
+def _bound_logprobs(fields: Fields, job: ProcessedRequest, prompts: int) -> ProcessedRequest:
     """A reply that is not streamed is held whole. With no max_tokens, it gets as many as fit."""
     params, goal = job.params, job.request.goal
     if params.logprobs is None or read_flag(fields, "stream") or not isinstance(goal, Generate):
@@ -152,7 +152,7 @@ def _bound_logprobs(fields: Fields, job: Job, prompts: int) -> Job:
     return dataclasses.replace(job, request=replace(job.request, goal=goal))
 
 
-def _order(fields: Fields, jobs: Sequence[Job], echo: bool) -> Order:
+def _order(fields: Fields, jobs: Sequence[ProcessedRequest], echo: bool) -> Order:
     options = checks.mapping("stream_options", fields.get("stream_options", {}))
     usage, continuous = (
         checks.boolean(f"stream_options.{name}", options.get(name, False))

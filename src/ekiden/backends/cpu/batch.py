@@ -10,7 +10,7 @@ from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.constants import SPAN, TASK_ROWS, WHOLE
 from ekiden.backends.cpu.graph import Rows
 from ekiden.backends.interface import ITEM_BYTES, Array
-from ekiden.protocol.step import Slice
+from ekiden.protocol.forward_batch import SequenceChunk
 
 MAX_ROWS = 576  # six bands
 MAX_OUTPUTS = 64
@@ -28,14 +28,14 @@ class Pool(kv_layout.Pool):
         self.count, self.blocks = count, memory.reserve(count * size).reshape(count, size)
         return self.blocks
 
-    def point_at(self, slices: Sequence[Slice], index: int) -> None:
+    def point_at(self, slices: Sequence[SequenceChunk], index: int) -> None:
         origins, entries = self.join_tables(slices, index)
         self._entries = np.array(entries, np.int64)
         address = self._entries.ctypes.data
         self.tables[: len(slices)] = [address + 8 * origin for origin in origins]
 
 
-Share = kv_layout.Share[Pool]
+Share = kv_layout.LayerCache[Pool]
 
 
 def locate(share: Share) -> tuple[Array, int, int]:
@@ -57,7 +57,7 @@ class Batch:
         self.join_count, self.joins = memory.integers(1), memory.integers(3 * MAX_ROWS)
         self.parts = Rows(MAX_PARTS)
 
-    def fill(self, slices: Sequence[Slice], outputs: Sequence[int]) -> None:
+    def fill(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
@@ -65,13 +65,13 @@ class Batch:
         runs: list[int] = []
         joins: list[int] = []
         parts = 0
-        for index, piece in enumerate(slices):
-            row, count = len(tokens), len(piece.tokens)
-            tokens += piece.tokens
-            positions += range(piece.start, piece.start + count)
+        for index, chunk in enumerate(slices):
+            row, count = len(tokens), len(chunk.tokens)
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.start + count)
             owners += [index] * count
-            extents += row, count, piece.start
-            spans = (piece.start + count - 1) // SPAN + 1
+            extents += row, count, chunk.start
+            spans = (chunk.start + count - 1) // SPAN + 1
             if count <= TASK_ROWS and spans > 1 and parts + spans * count <= MAX_PARTS:
                 # A few rows with a long context would otherwise keep one thread for each key head.
                 for span in range(spans):

@@ -7,14 +7,14 @@ from ekiden.backends.cpu.batch import MAX_OUTPUTS, MAX_ROWS
 from ekiden.backends.cpu.graph import Buffer, Player, Tape
 from ekiden.backends.cpu.operations import Operations
 from ekiden.backends.interface import Array
+from ekiden.protocol.forward_batch import BlockCopy, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.step import Copy, Draw, Slice
 
 
 class Cpu(Operations):
     max_rows = MAX_ROWS
     max_outputs = MAX_OUTPUTS
-    step_rows = 288  # larger chunks are no faster, and stall streams longer
+    default_batched_tokens = 288  # larger chunks are no faster, and stall streams longer
 
     def __init__(self, block_size: int, dtype: str, threads: int, quantized: bool = False) -> None:
         """Arithmetic is always float32, so `dtype` decides only how keys and values are kept."""
@@ -34,11 +34,11 @@ class Cpu(Operations):
         self._scores = model()
         self._player = Player(self._tape, self._threads)
 
-    def copy(self, copy: Copy) -> None:
+    def copy(self, copy: BlockCopy) -> None:
         blocks = self._groups[copy.group].blocks
         blocks[copy.target] = blocks[copy.source]
 
-    def forward(self, slices: Sequence[Slice], outputs: Sequence[int]) -> Array:
+    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Array:
         self._batch.fill(slices, outputs)
         for index, pool in enumerate(self._groups):
             pool.point_at(slices, index)
@@ -49,7 +49,7 @@ class Cpu(Operations):
         return [sampler.score(scores[row], target, top) for row, target, top in wanted]
 
     def draw(
-        self, scores: Array, wanted: Sequence[tuple[int, Draw]]
+        self, scores: Array, wanted: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[tuple[int, Logprob | None]]:
         return [sampler.draw(scores[row], draw) for row, draw in wanted]
 

@@ -7,8 +7,8 @@ import numpy as np
 from ekiden.backends import sampling_common
 from ekiden.backends.interface import Array
 from ekiden.backends.sampling_common import EXTREME
+from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob, Sampling
-from ekiden.protocol.step import Draw
 
 _NEGLIGIBLE = -80.0  # a token this far below the best, after temperature, is never drawn
 _BUCKET = 256
@@ -26,7 +26,7 @@ def score(scores: Array, target: int, top: int) -> Logprob:
     return Logprob(logprob(target), tuple((t, logprob(t)) for t in _best(scores, top).tolist()))
 
 
-def draw(scores: Array, draw: Draw) -> tuple[int, Logprob | None]:
+def draw(scores: Array, draw: SamplingMetadata) -> tuple[int, Logprob | None]:
     sampling = draw.sampling
     scores = _finite(scores)
     adjusted = _adjust(scores, draw)
@@ -48,11 +48,11 @@ def _bounded(values: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def _adjust(scores: Array, draw: Draw) -> Array:
+def _adjust(scores: Array, draw: SamplingMetadata) -> Array:
     """Apply the bias, then the penalties, then the bans, to a copy."""
     sampling = draw.sampling
     counted = draw.output and (sampling.presence_penalty or sampling.frequency_penalty)
-    bans = draw.banned or draw.allowed
+    bans = draw.banned or draw.grammar_bitmask
     if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or bans):
         return scores
     scores = scores.copy()
@@ -60,7 +60,7 @@ def _adjust(scores: Array, draw: Draw) -> Array:
         tokens, biases = (np.array(column) for column in zip(*sampling.logit_bias, strict=True))
         scores[tokens] = _bounded(scores[tokens] + biases.astype(np.float64))
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = np.array(draw.prompt + draw.output, np.int64)
+        tokens = np.array((*draw.prompt, *draw.output), np.int64)
         seen = scores[tokens].astype(np.float64)
         scores[tokens] = _bounded(np.where(seen > 0, seen / penalty, seen * penalty))
     if counted:
@@ -69,8 +69,8 @@ def _adjust(scores: Array, draw: Draw) -> Array:
         scores[tokens] = _bounded(scores[tokens] - cost)
     # A checkpoint may name stop tokens that its own vocabulary lacks.
     scores[[token for token in draw.banned if 0 <= token < len(scores)]] = -np.inf
-    if draw.allowed:
-        packed = np.frombuffer(draw.allowed, np.uint8)
+    if draw.grammar_bitmask:
+        packed = np.frombuffer(draw.grammar_bitmask, np.uint8)
         scores[np.unpackbits(packed, count=len(scores), bitorder="little") == 0] = -np.inf
     return scores
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ekiden.backends.interface import Array
 from ekiden.backends.kv_layout import Pool
-from ekiden.protocol.step import Slice
+from ekiden.protocol.forward_batch import SequenceChunk
 
 RUN_ROWS = 64  # the most rows in a run of a pass that is not decoding
 _ALIGNMENT = 4  # integers. Triton compiles afresh for a pointer that is not on 16 bytes
@@ -31,8 +31,8 @@ class Shape:
         return Shape(rows, rows, rows, rows, groups, decoding=True)
 
     @staticmethod
-    def fitting(slices: Sequence[Slice], outputs: int, groups: int) -> "Shape":
-        counts = [len(piece.tokens) for piece in slices]
+    def fitting(slices: Sequence[SequenceChunk], outputs: int, groups: int) -> "Shape":
+        counts = [len(chunk.tokens) for chunk in slices]
         runs = sum(-(-count // RUN_ROWS) for count in counts)
         # One output at least, so that no operation meets an empty tensor.
         return Shape(sum(counts), len(slices), runs, max(outputs, 1), groups, decoding=False)
@@ -59,7 +59,7 @@ class Batch:
 
 
 def pack(
-    shape: Shape, slices: Sequence[Slice], outputs: Sequence[int], pools: Sequence[Pool]
+    shape: Shape, slices: Sequence[SequenceChunk], outputs: Sequence[int], pools: Sequence[Pool]
 ) -> Array:
     tokens: list[int] = []
     positions: list[int] = []
@@ -67,14 +67,14 @@ def pack(
     extents: list[int] = []
     runs: list[int] = []
     step = 1 if shape.decoding else RUN_ROWS
-    for index, piece in enumerate(slices):
-        row, count = len(tokens), len(piece.tokens)
-        tokens += piece.tokens
-        positions += range(piece.start, piece.start + count)
+    for index, chunk in enumerate(slices):
+        row, count = len(tokens), len(chunk.tokens)
+        tokens += chunk.tokens
+        positions += range(chunk.start, chunk.start + count)
         owners += [index] * count
-        extents += row, count, piece.start
+        extents += row, count, chunk.start
         for first in reversed(range(0, count, step)):  # the longest tasks go first
-            runs += row + first, min(step, count - first), piece.start + first, index
+            runs += row + first, min(step, count - first), chunk.start + first, index
     owners += [-1] * (shape.rows - len(owners))
     fields: list[Sequence[int]] = [tokens, positions, owners, outputs, extents, runs]
     entries: list[int] = []

@@ -14,8 +14,8 @@ from ekiden.backends.cuda.batch import Batch, Shape, pack
 from ekiden.backends.cuda.operations import Operations
 from ekiden.backends.cuda.pools import StagedPool
 from ekiden.errors import EkidenError
+from ekiden.protocol.forward_batch import BlockCopy, BlockTable, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Sampling
-from ekiden.protocol.step import Copy, Draw, Slice, Table
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _GRAPH_SLICE_ROWS = 16  # a token and its drafts. Each row of a graph reads the cache for itself
@@ -24,7 +24,7 @@ _CONTEXT_BYTES = 768 * 2**20  # what the driver and libraries hold outside PyTor
 
 
 class Cuda(Operations):
-    max_rows = step_rows = 2048
+    max_rows = default_batched_tokens = 2048
     max_outputs = _GRAPH_ROWS[-1]
     score = staticmethod(sampler.score)
     draw = staticmethod(sampler.draw)
@@ -74,9 +74,9 @@ class Cuda(Operations):
     def rehearse(self, model: Callable[[], Tensor], rows: int) -> None:
         """Run one long slice and the costliest sampling. It leaves rubbish in block 0."""
         self._model, outputs = model, range(min(rows, self.max_outputs))
-        tables = (Table(0, (0,) * rows),) * len(self._groups)
-        scores = self._run_eagerly([Slice((0,) * rows, 0, tables)], outputs)
-        draw = Draw(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
+        tables = (BlockTable(0, (0,) * rows),) * len(self._groups)
+        scores = self._run_eagerly([SequenceChunk((0,) * rows, 0, tables)], outputs)
+        draw = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
         sampler.draw(scores, [(row, draw) for row in outputs])
 
     def allocate(self, blocks: Sequence[int]) -> list[StagedPool]:
@@ -100,12 +100,12 @@ class Cuda(Operations):
             self.rehearse(model, self.max_rows)  # so that no request waits for the compiler
         self.finish()
 
-    def copy(self, copy: Copy) -> None:
+    def copy(self, copy: BlockCopy) -> None:
         pool = self._groups[copy.group]
         pool.block(copy.target).copy_(pool.block(copy.source))
 
-    def forward(self, slices: Sequence[Slice], outputs: Sequence[int]) -> Tensor:
-        counts = [len(piece.tokens) for piece in slices]
+    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Tensor:
+        counts = [len(chunk.tokens) for chunk in slices]
         rows = next((rows for rows in _GRAPH_ROWS if rows >= sum(counts)), None)
         if rows and max(counts) <= _GRAPH_SLICE_ROWS and self._fill(rows, slices, outputs):
             return self._graphs[rows]()[: len(outputs)]
@@ -115,13 +115,13 @@ class Cuda(Operations):
         if self._real:
             torch.cuda.current_stream().synchronize()
 
-    def _run_eagerly(self, slices: Sequence[Slice], outputs: Sequence[int]) -> Tensor:
+    def _run_eagerly(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Tensor:
         shape = Shape.fitting(slices, len(outputs), len(self._groups))
         packed = torch.from_numpy(pack(shape, slices, outputs, self._groups))
         self._begin(Batch(shape, packed.to(self._device)))
         return self._model()
 
-    def _fill(self, rows: int, slices: Sequence[Slice], outputs: Sequence[int]) -> bool:
+    def _fill(self, rows: int, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> bool:
         """Put a pass where the graphs read it, if it fits."""
         packed = pack(Shape.for_decode(rows, len(self._groups)), slices, outputs, self._groups)
         if fits := len(packed) <= len(self._inputs):

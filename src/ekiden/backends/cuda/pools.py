@@ -25,7 +25,7 @@ class Pool(kv_layout.Pool):
         return self.values.view(self.count, -1)[number]
 
 
-Share = kv_layout.Share[Pool]
+Share = kv_layout.LayerCache[Pool]
 
 
 def locate(share: Share, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ekiden.backends.sampling_common import EXTREME, is_greedy, sharpness, uniform
+from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob
-from ekiden.protocol.step import Draw
 
 _PIECE_VALUES = 2**22  # of scores at once: sorting takes about 60 bytes for each
 # Weights are integers, with this for the best token. A parallel running total of floats is neither
@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 def score(scores: Tensor, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
     results = []
-    for piece in _pieces(scores, wanted):
-        rows, targets, tops = zip(*piece, strict=True)
+    for chunk in _pieces(scores, wanted):
+        rows, targets, tops = zip(*chunk, strict=True)
         own, most = _finite(_rows(scores, rows)), max(tops)
         tokens = torch.tensor(targets, device=scores.device)[:, None]
         if most:
@@ -35,10 +35,12 @@ def score(scores: Tensor, wanted: Sequence[tuple[int, int, int]]) -> list[Logpro
     return results
 
 
-def draw(scores: Tensor, wanted: Sequence[tuple[int, Draw]]) -> list[tuple[int, Logprob | None]]:
+def draw(
+    scores: Tensor, wanted: Sequence[tuple[int, SamplingMetadata]]
+) -> list[tuple[int, Logprob | None]]:
     tokens: list[int] = []
-    for piece in _pieces(scores, wanted):
-        rows, draws = zip(*piece, strict=True)
+    for chunk in _pieces(scores, wanted):
+        rows, draws = zip(*chunk, strict=True)
         tokens += _choose(_rows(scores, rows), draws).tolist()
     asked = {
         index: (row, tokens[index], top)
@@ -49,7 +51,7 @@ def draw(scores: Tensor, wanted: Sequence[tuple[int, Draw]]) -> list[tuple[int, 
     return [(token, logprobs.get(index)) for index, token in enumerate(tokens)]
 
 
-def _choose(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(scores: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     """One token for each row, still on the device."""
     scores = _finite(scores)
     for row, draw in enumerate(draws):
@@ -81,7 +83,7 @@ def _bounded(values: Tensor) -> Tensor:
     return values.nan_to_num(-EXTREME).clamp_(-EXTREME, EXTREME).float()
 
 
-def _adjust(scores: Tensor, draw: Draw) -> None:
+def _adjust(scores: Tensor, draw: SamplingMetadata) -> None:
     """Apply the bias, then the penalties, then the bans and the mask, to one row."""
     sampling = draw.sampling
 
@@ -102,15 +104,15 @@ def _adjust(scores: Tensor, draw: Draw) -> None:
     # A checkpoint may name stop tokens that its own vocabulary lacks.
     if banned := [token for token in draw.banned if 0 <= token < len(scores)]:
         scores.index_fill_(0, torch.tensor(banned, device=scores.device), -torch.inf)
-    if draw.allowed:
+    if draw.grammar_bitmask:
         # A token beyond the mask's end is not allowed.
-        mask = bytearray(draw.allowed.ljust(len(scores) // 8 + 1, b"\0"))
+        mask = bytearray(draw.grammar_bitmask.ljust(len(scores) // 8 + 1, b"\0"))
         packed = torch.frombuffer(mask, dtype=torch.uint8).to(scores.device)
         bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=scores.device) & 1
         scores.masked_fill_(bits.view(-1)[: len(scores)] == 0, -torch.inf)
 
 
-def _sample(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _sample(scores: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     """Temperature, then min-p, top-k and top-p, each on what the one before left."""
     size, samplings = scores.shape[1], [draw.sampling for draw in draws]
     settings = [

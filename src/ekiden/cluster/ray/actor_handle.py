@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayT
 import ekiden
 from ekiden.cluster.ray import actor
 from ekiden.cluster.ray.messages import Assignment, Ended, Listening, Plan, Refused, Report
-from ekiden.cluster.ray.resources import Needs
+from ekiden.cluster.ray.resources import WorkerResources
 from ekiden.errors import EkidenError
 
 PLACE_SECONDS = 30.0
@@ -24,9 +24,9 @@ ray.cloudpickle.register_pickle_by_value(actor)
 _Actor: Any = ray.remote(actor.EkidenWorker)
 
 
-class Keeper:
+class ActorHandle:
     def __init__(
-        self, name: str, plan: Plan, needs: Needs, report: Callable[[Report], None]
+        self, name: str, plan: Plan, needs: WorkerResources, report: Callable[[Report], None]
     ) -> None:
         options = needs.confine(plan.workers[name])
         self._assignment = Assignment(name, plan.model, options, plan.cluster_key, needs)

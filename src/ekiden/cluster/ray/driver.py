@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 import msgspec
 import ray
 
-from ekiden.cluster.ray.actor_handle import Keeper
+from ekiden.cluster.ray.actor_handle import ActorHandle
 from ekiden.cluster.ray.messages import Connected, Plan, Refused, Report, Start
-from ekiden.cluster.ray.resources import Needs, choose
+from ekiden.cluster.ray.resources import WorkerResources, choose
 from ekiden.errors import EkidenError
 from ekiden.ipc import addresses
 from ekiden.ipc.child_process import take_output
@@ -67,7 +67,7 @@ async def _run(plan: Plan, report: Callable[[Report], None]) -> None:
     needs = _measure(plan)
     joined.set()
     threading.Thread(target=_exit_with_cluster, daemon=True).start()
-    keepers = {name: Keeper(name, plan, needs, report) for name in plan.workers}
+    keepers = {name: ActorHandle(name, plan, needs, report) for name in plan.workers}
     report(Connected(needs))
     async with asyncio.TaskGroup() as group:
         while order := await orders.get():
@@ -95,7 +95,7 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _measure(plan: Plan) -> Needs:
+def _measure(plan: Plan) -> WorkerResources:
     options, deadline = next(iter(plan.workers.values())), time.monotonic() + FREE_SECONDS
     while True:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

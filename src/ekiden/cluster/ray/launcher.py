@@ -12,10 +12,10 @@ from ekiden.backends.cuda import gpus
 from ekiden.cluster.child import receive
 from ekiden.cluster.ray.messages import Connected, Ended, Listening, Plan, Refused, Report, Start
 from ekiden.cluster.remote import borrow_tokenizer
-from ekiden.cluster.supervisor import roster, supervise
+from ekiden.cluster.supervisor import plan_members, supervise
 from ekiden.config.options import Options
 from ekiden.errors import EkidenError
-from ekiden.frontend.async_llm import Frontend
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.ipc.child_process import describe_exit, spawn
 from ekiden.ipc.keys import cluster_key
 
@@ -28,17 +28,19 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def deploy(options: Options) -> AsyncIterator[Frontend]:
+async def deploy(options: Options) -> AsyncIterator[AsyncLLM]:
     """Place the workers, yield once all are healthy, and leave no actor behind."""
-    assert options.ray_address is not None
-    key, members, folder = cluster_key(), roster(options), expanduser(options.model)
-    model = abspath(folder) if isdir(folder) else options.model
-    placer = _Placer(Plan(options.ray_address, model, {m.name: m.options for m in members}, key))
+    assert options.cluster.ray_address is not None
+    key, members, folder = cluster_key(), plan_members(options), expanduser(options.model.model)
+    model = abspath(folder) if isdir(folder) else options.model.model
+    placer = _Placer(
+        Plan(options.cluster.ray_address, model, {m.name: m.options for m in members}, key)
+    )
     engines = {member: _Engine(member.name, placer) for member in members}
     try:
         await placer.connect()
-        async with supervise(engines, options, key) as fleet:
-            yield await borrow_tokenizer(options, fleet)
+        async with supervise(engines, options, key) as engine_client:
+            yield await borrow_tokenizer(options, engine_client)
     finally:
         await placer.stop()
 
@@ -72,7 +74,9 @@ class _Placer:
                     "that it is the head's address, and that this host is one of the nodes."
                 )
             log.info("Each worker reserves %s.", report.needs)
-            if report.needs.gpus and any(o.device == "auto" for o in self._plan.workers.values()):
+            if report.needs.gpus and any(
+                o.model.device == "auto" for o in self._plan.workers.values()
+            ):
                 log.warning("The workers have GPUs. %s", gpus.UNVERIFIED)
             self._reader = asyncio.create_task(self._read())
 

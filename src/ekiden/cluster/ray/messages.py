@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ekiden.cluster.ray.resources import Needs
+from ekiden.cluster.ray.resources import WorkerResources
 from ekiden.config.options import Options
 
 
@@ -22,7 +22,7 @@ class Start(Struct, frozen=True):
 
 
 class Connected(Struct, frozen=True, tag=True):
-    needs: Needs
+    needs: WorkerResources
 
 
 class Listening(Struct, frozen=True, tag=True):
@@ -52,4 +52,4 @@ class Assignment(Struct, frozen=True):
     model: str
     options: Options
     cluster_key: bytes
-    needs: Needs
+    needs: WorkerResources

@@ -4,7 +4,6 @@ import asyncio
 
 import msgspec
 import ray
-from msgspec.structs import replace
 
 from ekiden.cluster.child import Child
 from ekiden.cluster.ray.messages import Assignment
@@ -22,10 +21,10 @@ async def prepare(encoded: bytes) -> Child:
 def _settle(assignment: Assignment) -> Launch:
     here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
-    registry.check(assignment.options.connector, assignment.options.kv_store)
+    registry.check(assignment.options.transfer.connector, assignment.options.transfer.kv_store)
     folder = fetch(assignment.model)
     # Share the node with as many engines as Ray could put here, so that a late one has room too.
     options = resolve(assignment.options, folder, max(assignment.needs.fit(node["Resources"]), 1))
-    threads = min(options.threads or 1, assignment.needs.cpus)
-    options = replace(options, host=node["NodeManagerAddress"], threads=threads)
+    threads = min(options.model.threads or 1, assignment.needs.cpus)
+    options = options.updated(host=node["NodeManagerAddress"], threads=threads)
     return Launch(assignment.name, str(folder), options, assignment.cluster_key)

@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from ekiden.config.options import Options
 from ekiden.errors import EkidenError
 
 Resources = Mapping[str, float]
 
 
-class Needs(NamedTuple):
+class WorkerResources(NamedTuple):
     cpus: int
     gpus: int
 
@@ -25,15 +23,17 @@ class Needs(NamedTuple):
 
     def confine(self, options: Options) -> Options:
         """With no GPU reserved, `auto` must not take one that Ray may promise to another."""
-        return options if self.gpus else replace(options, device="cpu")
+        return options if self.gpus else options.updated(device="cpu")
 
 
-def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Resources) -> Needs:
+def choose(
+    options: Options, workers: int, nodes: Sequence[Resources], free: Resources
+) -> WorkerResources:
     """`nodes` has each live node's resources, and `free` what nobody has reserved of them all."""
-    least = options.threads or 1
-    if options.may_use_gpu and _room(Needs(least, 1), nodes, free) >= workers:
-        return Needs(least, 1)
-    needs = Needs(least, int(options.device == "cuda"))
+    least = options.model.threads or 1
+    if options.may_use_gpu and _room(WorkerResources(least, 1), nodes, free) >= workers:
+        return WorkerResources(least, 1)
+    needs = WorkerResources(least, int(options.model.device == "cuda"))
     if (room := _room(needs, nodes, free)) < workers:
         advice = "Add nodes, or ask for fewer workers"
         raise EkidenError(
@@ -41,7 +41,7 @@ def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Res
             f"nodes have {free.get('CPU', 0):g} CPU and {free.get('GPU', 0):g} GPU free in all. "
             + (f"{advice} or --threads." if least > 1 else f"{advice}.")
         )
-    if options.threads:
+    if options.model.threads:
         return needs
     # If the workers filled the cluster, those of a lost node would have nowhere to go.
     *others, largest = sorted(nodes, key=lambda node: node.get("CPU", 0))
@@ -49,10 +49,12 @@ def choose(options: Options, workers: int, nodes: Sequence[Resources], free: Res
     return _widest(workers, others, spare) or _widest(workers, nodes, free) or needs
 
 
-def _widest(workers: int, nodes: Sequence[Resources], free: Resources) -> Needs | None:
-    choices = (Needs(cpus, 0) for cpus in range(int(free.get("CPU", 0)) // workers, 0, -1))
+def _widest(workers: int, nodes: Sequence[Resources], free: Resources) -> WorkerResources | None:
+    choices = (
+        WorkerResources(cpus, 0) for cpus in range(int(free.get("CPU", 0)) // workers, 0, -1)
+    )
     return next((needs for needs in choices if _room(needs, nodes, free) >= workers), None)
 
 
-def _room(needs: Needs, nodes: Sequence[Resources], free: Resources) -> int:
+def _room(needs: WorkerResources, nodes: Sequence[Resources], free: Resources) -> int:
     return min(sum(map(needs.fit, nodes)), needs.fit(free))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ekiden.core.context import Context
-from ekiden.core.sequence import Sequence
+from ekiden.core.sequence import SequenceState
 from ekiden.kv_cache.layout import Kind
 from ekiden.protocol.messages import Claim, Confirmed, Denied, Granted, Release
 from ekiden.protocol.tickets import TICKET_VERSION, LeaseId, Ticket, digest_tokens, sign
@@ -24,7 +24,7 @@ class _Lease:
     latest_expiry: float
 
 
-class Leases:
+class GrantedLeases:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._serials = itertools.count()
@@ -35,7 +35,7 @@ class Leases:
     def __len__(self) -> int:
         return len(self._live)
 
-    def grant(self, sequence: Sequence, tokens: int) -> Ticket | None:
+    def grant(self, sequence: SequenceState, tokens: int) -> Ticket | None:
         """Lease a sequence's first `tokens` positions, unless that is nothing or too much."""
         context, config = self._context, self._context.config
         complete = tokens == sequence.target
@@ -47,7 +47,7 @@ class Leases:
         self._live[serial] = _Lease(sequence.link, request.id, blocks, latest_expiry)
         self._by_request.setdefault((sequence.link, request.id), []).append(serial)
         for group, ids in enumerate(blocks):
-            context.ledger.hold(("lease", serial), group, ids)
+            context.block_pool.hold(("lease", serial), group, ids)
             self._pinned[group].update(ids)
         lease = LeaseId(config.boot, serial)
         self.renew(lease)
@@ -104,14 +104,14 @@ class Leases:
     def _find(self, name: LeaseId) -> _Lease | None:
         return self._live.get(name.serial) if name.boot == self._context.config.boot else None
 
-    def _may_pin(self, sequence: Sequence, blocks: tuple[tuple[int, ...], ...]) -> bool:
+    def _may_pin(self, sequence: SequenceState, blocks: tuple[tuple[int, ...], ...]) -> bool:
         if len(self._live) >= MAX_LEASES:
             return False
         # A request that is alone may pin all it has, or the longest prompts could never leave.
         own = self._by_request.get((sequence.link, sequence.request.id), ())
         return len(own) == len(self._live) or all(
             len(pinned) + sum(block not in pinned for block in ids)
-            <= MAX_POOL_SHARE * self._context.ledger.total(group)
+            <= MAX_POOL_SHARE * self._context.block_pool.total(group)
             for group, (pinned, ids) in enumerate(zip(self._pinned, blocks, strict=True))
         )
 
@@ -127,5 +127,5 @@ class Leases:
                 if not pinned[block]:
                     del pinned[block]
         self._context.timers.cancel(("lease", serial))
-        self._context.ledger.drop_all(("lease", serial))
+        self._context.block_pool.drop_all(("lease", serial))
         self._context.totals.leases_ended[cause] += 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ekiden.core.context import Context
-from ekiden.core.sequence import Sequence
+from ekiden.core.sequence import SequenceState
 from ekiden.protocol.events import Warn
 from ekiden.protocol.messages import OpId, Release, Renew
 from ekiden.protocol.tickets import Ticket, difference, digest_tokens, is_authentic
@@ -14,43 +14,43 @@ MAX_WARNINGS = 64
 
 
 @dataclass(eq=False)
-class Debt:
+class HeldLease:
     ticket: Ticket
-    paid: bool = False
+    released: bool = False
 
 
-class Debts:
+class HeldLeases:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._warned: set[str] = set()
 
-    def incur(self, ticket: Ticket, sequence: Sequence | None) -> Debt | None:
+    def acquire(self, ticket: Ticket, sequence: SequenceState | None) -> HeldLease | None:
         """Return a debt that is renewed until paid, or None if the ticket is of no use."""
         if not is_authentic(ticket, self._context.config.cluster_key):
             # No release either: its address is a stranger's word.
             self._context.totals.handoffs["forged"] += 1
             self._warn("A ticket was not signed with this worker's cluster key. Recomputing.")
             return None
-        debt = Debt(ticket)
-        if objection := self._objection(ticket, sequence):
-            self.close(debt, objection)
+        held = HeldLease(ticket)
+        if rejection := self._rejection(ticket, sequence):
+            self.close(held, rejection)
             return None
-        self._schedule_renewal(debt)
-        return debt
+        self._schedule_renewal(held)
+        return held
 
-    def pay(self, debt: Debt, op: OpId | None = None) -> None:
-        if not debt.paid:
-            debt.paid = True
-            self._context.timers.cancel(debt)
-            self._context.send(debt.ticket.address, Release(debt.ticket.lease, op))
+    def release(self, held: HeldLease, op: OpId | None = None) -> None:
+        if not held.released:
+            held.released = True
+            self._context.timers.cancel(held)
+            self._context.send(held.ticket.address, Release(held.ticket.lease, op))
 
-    def close(self, debt: Debt, outcome: str) -> None:
-        self.pay(debt)
+    def close(self, held: HeldLease, outcome: str) -> None:
+        self.release(held)
         # A hand-off has one complete ticket. Its parts count only when they spoil it.
-        if debt.ticket.complete or outcome not in ("loaded", "unneeded"):
+        if held.ticket.complete or outcome not in ("loaded", "unneeded"):
             self._context.totals.handoffs[outcome] += 1
 
-    def _objection(self, ticket: Ticket, sequence: Sequence | None) -> str | None:
+    def _rejection(self, ticket: Ticket, sequence: SequenceState | None) -> str | None:
         config = self._context.config
         if sequence is None:
             return "unneeded"
@@ -65,13 +65,13 @@ class Debts:
             return "other_tokens"
         return None
 
-    def _schedule_renewal(self, debt: Debt) -> None:
-        seconds = debt.ticket.lease_ms / 1000 / RENEWALS_PER_TERM
-        self._context.timers.set(debt, seconds, partial(self._renew, debt))
+    def _schedule_renewal(self, held: HeldLease) -> None:
+        seconds = held.ticket.lease_ms / 1000 / RENEWALS_PER_TERM
+        self._context.timers.set(held, seconds, partial(self._renew, held))
 
-    def _renew(self, debt: Debt) -> None:
-        self._context.send(debt.ticket.address, Renew(debt.ticket.lease))
-        self._schedule_renewal(debt)
+    def _renew(self, held: HeldLease) -> None:
+        self._context.send(held.ticket.address, Renew(held.ticket.lease))
+        self._schedule_renewal(held)
 
     def _warn(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:

@@ -8,7 +8,7 @@ from ekiden.kv_cache.prefix_cache import Has, full_run, last_tail
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     """One store's share: blocks [start, stop) of the full-attention groups, or the tail there."""
 
     store: str
@@ -18,9 +18,9 @@ class Leg:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     cached: int  # full-attention blocks that are here already
-    legs: tuple[Leg, ...]
+    segments: tuple[Segment, ...]
     position: int  # where the sequence stands when all is loaded
     peer: bool  # after the legs, a peer supplies all the rest
 
@@ -32,7 +32,7 @@ def make_plan(
     resumable: int,
     target: int,
     peer_pays: Callable[[int], bool],
-) -> Plan | None:
+) -> LoadPlan | None:
     """Plan the way to `target`, or return None if nothing beats going on from `resumable`.
 
     `offers` is nearest first. `peer_pays` says whether to ask the peer for what follows a position.
@@ -40,34 +40,38 @@ def make_plan(
     size, limit = layout.block_size, target // layout.block_size
     stores = {store: _has(offer) for store, offer in offers.items()}
     cached = 0
-    legs: list[Leg] = []
+    segments: list[Segment] = []
     if any(group.kind is Kind.FULL for group in layout.groups):
         cached = full_run(layout, local, 0, limit)
-        legs = _cover(layout, stores, cached, limit)
-        limit = legs[-1].stop if legs else cached
+        segments = _cover(layout, stores, cached, limit)
+        limit = segments[-1].stop if segments else cached
     tails = {store: last_tail(layout, has, limit) for store, has in stores.items()}
     count = max(tails.values(), default=0)
     reach = max(count * size, resumable)
     if reach < target and peer_pays(reach):
-        return Plan(cached, tuple(legs), target, peer=True)
+        return LoadPlan(cached, tuple(segments), target, peer=True)
     if reach == resumable:
         return None
-    legs = [Leg(leg.store, leg.start, min(leg.stop, count)) for leg in legs if leg.start < count]
+    segments = [
+        Segment(segment.store, segment.start, min(segment.stop, count))
+        for segment in segments
+        if segment.start < count
+    ]
     if any(group.kind is not Kind.FULL for group in layout.groups):
         nearest = next(store for store in tails if tails[store] == count)
-        legs.append(Leg(nearest, count, count, tail=True))
-    return Plan(min(cached, count), tuple(legs), reach, peer=False)
+        segments.append(Segment(nearest, count, count, tail=True))
+    return LoadPlan(min(cached, count), tuple(segments), reach, peer=False)
 
 
-def _cover(layout: Layout, stores: Mapping[str, Has], start: int, limit: int) -> list[Leg]:
-    legs: list[Leg] = []
+def _cover(layout: Layout, stores: Mapping[str, Has], start: int, limit: int) -> list[Segment]:
+    segments: list[Segment] = []
     while True:
-        runs = (Leg(s, start, full_run(layout, has, start, limit)) for s, has in stores.items())
-        leg = next((leg for leg in runs if leg.stop > start), None)
-        if leg is None:
-            return legs
-        legs.append(leg)
-        start = leg.stop
+        runs = (Segment(s, start, full_run(layout, has, start, limit)) for s, has in stores.items())
+        segment = next((segment for segment in runs if segment.stop > start), None)
+        if segment is None:
+            return segments
+        segments.append(segment)
+        start = segment.stop
 
 
 def _has(offer: Set[tuple[int, int]]) -> Has:

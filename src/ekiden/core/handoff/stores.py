@@ -4,10 +4,10 @@ from functools import partial
 
 from ekiden.core.context import Context
 from ekiden.core.lifecycle import Cause
-from ekiden.core.sequence import Lines, Sequence
+from ekiden.core.sequence import RequestQueues, SequenceState
 from ekiden.kv_cache.block_pool import Key
 from ekiden.kv_cache.layout import Kind
-from ekiden.kv_cache.prefix_cache import in_ledger, resume_position, tail
+from ekiden.kv_cache.prefix_cache import in_pool, resume_position, tail
 from ekiden.protocol.events import Cancel, Entry, Lookup, Save
 
 MAX_LOOKUP_SECONDS = 1.0
@@ -16,25 +16,25 @@ MAX_RECENT_BLOCKS = 2**18
 
 
 class Stores:
-    def __init__(self, context: Context, lines: Lines) -> None:
+    def __init__(self, context: Context, queues: RequestQueues) -> None:
         self._context = context
-        self._lines = lines
+        self._queues = queues
         self._names = context.config.stores
         self.saving: set[int] = set()
-        self._lookups: dict[int, tuple[Sequence, list[tuple[int, int]]]] = {}
-        self._asked: dict[Sequence, dict[int, str]] = {}  # the stores yet to answer, by op
+        self._lookups: dict[int, tuple[SequenceState, list[tuple[int, int]]]] = {}
+        self._asked: dict[SequenceState, dict[int, str]] = {}  # the stores yet to answer, by op
         self._seconds = min(MAX_LOOKUP_SECONDS, context.config.transfer_timeout_seconds)
         self._refreshes: dict[int, Lookup] = {}
         self._recent: set[tuple[int, Key]] = set()  # saved or refreshed since `_recent_since`
         self._recent_since = 0.0
 
-    def look_up(self, sequence: Sequence) -> None:
+    def look_up(self, sequence: SequenceState) -> None:
         """Take a sequence out of the queue until the stores have answered, if they might help."""
         if not self._names or sequence.scores is not None:
             return
         context, layout = self._context, self._context.config.layout
         position = resume_position(
-            layout, in_ledger(context.ledger, sequence.keys), sequence.target
+            layout, in_pool(context.block_pool, sequence.keys), sequence.target
         )
         have, count = position // layout.block_size, sequence.target // layout.block_size
         if have < count:
@@ -53,14 +53,14 @@ class Stores:
             self.stop_asking(sequence)
         elif len(offer) == len(wanted) and op < min(self._asked[sequence]):
             # Nobody need wait for a far store, but its answer is wanted should the near one fail.
-            self._lines.move(sequence, Cause.ANSWERED)
+            self._queues.move(sequence, Cause.ANSWERED)
 
-    def stop_asking(self, sequence: Sequence) -> None:
+    def stop_asking(self, sequence: SequenceState) -> None:
         for op, store in self._asked.pop(sequence, {}).items():
             del self._lookups[op]
             self._context.commands.append(Cancel(op, store))
         self._context.timers.cancel(("lookup", sequence.serial))
-        self._lines.move(sequence, Cause.ANSWERED)
+        self._queues.move(sequence, Cause.ANSWERED)
 
     def save(self, entries: list[Entry], came_from: str | None = None) -> None:
         """Save indexed blocks. Those that came from a store go only to the nearer ones."""
@@ -71,9 +71,9 @@ class Stores:
 
     def saved(self, op: int) -> None:
         self.saving.discard(op)
-        self._context.ledger.drop_all(("save", op))
+        self._context.block_pool.drop_all(("save", op))
 
-    def _ask(self, sequence: Sequence, have: int, count: int) -> None:
+    def _ask(self, sequence: SequenceState, have: int, count: int) -> None:
         context, layout = self._context, self._context.config.layout
         position = have * layout.block_size
         wanted = [
@@ -92,9 +92,9 @@ class Stores:
         context.timers.set(
             ("lookup", sequence.serial), self._seconds, partial(self.stop_asking, sequence)
         )
-        self._lines.move(sequence, Cause.ASK_STORES)
+        self._queues.move(sequence, Cause.ASK_STORES)
 
-    def _refresh(self, sequence: Sequence, have: int) -> None:
+    def _refresh(self, sequence: SequenceState, have: int) -> None:
         """Ask about the blocks that are cached here too, while nobody waits for the answer.
 
         A store drops what is not asked for. That would be the start of the most used prefixes.
@@ -119,7 +119,7 @@ class Stores:
         entries = [
             Entry(group, key, block)
             for (group, key), there in zip(refresh.keys, present, strict=False)
-            if not there and (block := self._context.ledger.find(group, key)) is not None
+            if not there and (block := self._context.block_pool.find(group, key)) is not None
         ]
         self._save(entries, (refresh.store,))
 
@@ -137,5 +137,5 @@ class Stores:
             op = self._context.serial()
             self.saving.add(op)
             for entry in entries:
-                self._context.ledger.hold(("save", op), entry.group, (entry.block,))
+                self._context.block_pool.hold(("save", op), entry.group, (entry.block,))
             self._context.commands.append(Save(op, stores, tuple(entries)))

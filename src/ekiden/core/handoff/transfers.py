@@ -22,7 +22,7 @@ class Transfers:
     def start(self, transfer: Transfer | Fetch) -> None:
         self._wanted[transfer.op] = transfer
         for group, block in destinations(transfer):
-            self._context.ledger.hold(("transfer", transfer.op), group, (block,))
+            self._context.block_pool.hold(("transfer", transfer.op), group, (block,))
         self._context.commands.append(transfer)
 
     def abandon(self, op: int) -> None:
@@ -31,7 +31,7 @@ class Transfers:
             self._abandoned[op] = transfer
             for group, _ in destinations(transfer):
                 self.quarantined[group] += 1
-            self._context.ledger.hand_over(("transfer", op), ("quarantine", op))
+            self._context.block_pool.hand_over(("transfer", op), ("quarantine", op))
             self._context.commands.append(Cancel(op, source(transfer)))
 
     def settle(self, op: int) -> bool:
@@ -39,8 +39,8 @@ class Transfers:
         if transfer := self._abandoned.pop(op, None):
             for group, _ in destinations(transfer):
                 self.quarantined[group] -= 1
-            self._context.ledger.drop_all(("quarantine", op))
-        self._context.ledger.drop_all(("transfer", op))
+            self._context.block_pool.drop_all(("quarantine", op))
+        self._context.block_pool.drop_all(("transfer", op))
         return self._wanted.pop(op, None) is not None
 
 

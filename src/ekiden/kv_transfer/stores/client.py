@@ -54,7 +54,7 @@ class StoreClient:
         self._writable_at = 0.0
         self._last_trouble = -QUIET_SECONDS
 
-    async def greet(self) -> None:
+    async def connect(self) -> None:
         """Connect now, so that no request pays for it and a wrong address is reported early."""
         await self._read(self._asking, partial(self._has, _PROBE), REST_SECONDS)
 

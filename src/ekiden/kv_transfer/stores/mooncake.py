@@ -104,7 +104,7 @@ class _Client:
                 signal.alarm(CALL_SECONDS)  # ends this process, whoever has the GIL
                 reply: tuple[str | None, object]
                 try:
-                    reply = (None, self._obey(verb, argument))
+                    reply = (None, self._execute(verb, argument))
                 except (OSError, EkidenError) as error:
                     reply = (str(error), None)
                 signal.alarm(0)
@@ -113,7 +113,7 @@ class _Client:
         if self._store is not None:
             self._store.close()  # tells the master that the lent memory is gone
 
-    def _obey(self, verb: str, argument: Any) -> Any:
+    def _execute(self, verb: str, argument: Any) -> Any:
         from ekiden.kv_transfer.transports.mooncake import load, protocol
 
         library = load("store")

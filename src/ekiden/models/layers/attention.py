@@ -2,13 +2,13 @@
 
 from ekiden.backends.interface import Array, Matrix, Tensor
 from ekiden.models.layers.decoder import Norm
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
 _MAX_HEAD_DIM = 4096
 
 
-def head_dim(config: Config) -> int:
+def head_dim(config: HFConfig) -> int:
     dim = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
     if dim > _MAX_HEAD_DIM:
         config.reject("head_dim", f"at most {_MAX_HEAD_DIM}")

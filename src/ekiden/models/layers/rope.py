@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ekiden.backends.interface import Array
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 
 
-def settings(config: Config) -> dict[str, Any]:
+def settings(config: HFConfig) -> dict[str, Any]:
     """Old configs have rope_theta and rope_scaling, where new ones have rope_parameters."""
 
     def loose(*names: str) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def settings(config: Config) -> dict[str, Any]:
 
 
 def frequencies(
-    config: Config,
+    config: HFConfig,
     head_dim: int,
     values: dict[str, Any] | None = None,
     name: str = "rope",
@@ -47,7 +47,7 @@ def frequencies(
     return _llama3(rope, base) if kind == "llama3" else base
 
 
-def _llama3(rope: Config, base: Array) -> Array:
+def _llama3(rope: HFConfig, base: Array) -> Array:
     """Slow the long waves by `factor`, keep the short ones, and blend those between."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     turns = rope.size("original_max_position_embeddings") / (2 * np.pi / base)

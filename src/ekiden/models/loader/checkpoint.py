@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ekiden.backends.interface import Array, Weight
 from ekiden.errors import EkidenError
-from ekiden.models.loader.config import Config, read_json
+from ekiden.models.loader.config import HFConfig, read_json
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_VALUES = 2**20
@@ -93,9 +93,9 @@ def _plain(name: str) -> str:
     return name
 
 
-def _read_config(folder: Path) -> Config:
-    outer = Config(read_json(folder / "config.json"))
-    config = Config(outer.mapping("text_config") or outer.values)
+def _read_config(folder: Path) -> HFConfig:
+    outer = HFConfig(read_json(folder / "config.json"))
+    config = HFConfig(outer.mapping("text_config") or outer.values)
     if outer.has("text_config"):  # the outer model names the family, and owns the output layer
         owned = ("model_type", "architectures", "tie_word_embeddings")
         config.values |= {name: outer.values[name] for name in owned if outer.has(name)}

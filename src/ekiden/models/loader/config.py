@@ -31,7 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-class Config:
+class HFConfig:
     def __init__(self, values: Mapping[str, Any], used: dict[str, Any] | None = None) -> None:
         self.values = dict(values)
         self._used = {} if used is None else used
@@ -40,8 +40,8 @@ class Config:
         """Supply what published configs leave out because it is the family's default."""
         self.values = values | self.values
 
-    def section(self, name: str, values: Mapping[str, Any]) -> "Config":
-        return Config(values, self._used.setdefault(name, {}))
+    def section(self, name: str, values: Mapping[str, Any]) -> "HFConfig":
+        return HFConfig(values, self._used.setdefault(name, {}))
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -110,7 +110,7 @@ class Config:
 
     def max_positions(self) -> int:
         """Left out of the digest: it limits lengths, and shapes no result."""
-        return Config(self.values).size("max_position_embeddings")
+        return HFConfig(self.values).size("max_position_embeddings")
 
     def digest(self, weights: str) -> str:
         used = json.dumps([weights, self._used], sort_keys=True)

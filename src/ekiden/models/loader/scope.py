@@ -6,7 +6,7 @@ import numpy as np
 
 from ekiden.backends.interface import Array, Backend, Constant, Matrix, Weight
 from ekiden.models.loader.checkpoint import Checkpoint
-from ekiden.models.loader.config import Config
+from ekiden.models.loader.config import HFConfig
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
-    def config(self) -> Config:
+    def config(self) -> HFConfig:
         return self.checkpoint.config
 
     @property

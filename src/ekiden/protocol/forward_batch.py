@@ -1,0 +1,80 @@
+"""The model runner's input and output: one step in full, so that the runner keeps no state."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ekiden.protocol.requests import Logprob, Sampling, Tokens
+
+
+class BlockTable(Struct, frozen=True):
+    """Where one sequence's KV cache lies in one group's pool.
+
+    In an attention group, position p is slot `p % block_size` of `blocks[p // block_size - first]`.
+    The table covers every position that the chunk reads or writes; `first` is above 0 only where
+    blocks behind a sliding window were freed. In a state group, `blocks[0]` is the live state.
+    """
+
+    first: int
+    blocks: Sequence[int]
+
+
+class SamplingMetadata(Struct, frozen=True):
+    """Sample the token at position `len(prompt) + len(output)`, from the chunk's last row.
+
+    The chunk may end in draft tokens. Sampling then starts at the row before them, and goes on to
+    the next row for as long as the sampled token equals the draft.
+    """
+
+    sampling: Sampling
+    choice: int
+    prompt: Sequence[int]
+    output: Sequence[int]
+    banned: Tokens = ()
+    num_draft_tokens: int = 0
+    # Token t may be sampled only if bit t % 8 of byte t // 8 is set, counting from the lowest.
+    # It applies after bias and penalties. Empty allows all. Never comes with draft tokens.
+    grammar_bitmask: bytes = b""
+
+
+class PromptLogprobs(Struct, frozen=True):
+    """Report the log probability of `targets[i]` under the chunk's row `first_row + i`."""
+
+    first_row: int
+    targets: Tokens
+    top: int
+
+
+class SequenceChunk(Struct, frozen=True):
+    """One sequence's tokens in a step. At `start == 0`, its state blocks count as zeros.
+
+    Every chunk writes KV cache. Each other kind of output has a field that asks for it.
+    """
+
+    tokens: Tokens
+    start: int
+    tables: tuple[BlockTable, ...]  # one for each group
+    sample: SamplingMetadata | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+
+
+class BlockCopy(Struct, frozen=True):
+    group: int
+    source: int
+    target: int
+
+
+class ForwardBatch(Struct, frozen=True):
+    """Whole-block copies in order, then the forward pass, then more copies. Any may be empty."""
+
+    chunks: tuple[SequenceChunk, ...]
+    before: tuple[BlockCopy, ...] = ()
+    after: tuple[BlockCopy, ...] = ()
+
+
+class SequenceOutput(Struct, frozen=True):
+    """What one chunk asked for."""
+
+    tokens: Tokens = ()  # one sampled token, and one more for each accepted draft token
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if its sampling asked for them
+    prompt_logprobs: tuple[Logprob, ...] = ()
