@@ -21,7 +21,7 @@ from benchmarks.steps import SEQUENCES, Timer
 from ekiden.backends.cpu import constants, memory
 from ekiden.backends.cpu.graph import Player
 from ekiden.backends.cpu.jit import kernel_address
-from ekiden.backends.cpu.kernels import vectors as v
+from ekiden.backends.cpu.kernels import simd as v
 from ekiden.cluster.resources import usable_cores
 from ekiden.config.options import DEFAULT_MODEL
 from ekiden.models.loader.hub import fetch

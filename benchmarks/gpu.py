@@ -22,9 +22,9 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from benchmarks.steps import SEQUENCES, Timer
-from ekiden.backends.cpu import sampling as on_cpu
+from ekiden.backends.cpu import sampler as on_cpu
 from ekiden.backends.cuda import gpus
-from ekiden.backends.cuda import sampling as on_gpu
+from ekiden.backends.cuda import sampler as on_gpu
 from ekiden.errors import EkidenError
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from ekiden.config.options import DEFAULT_MODEL
+from ekiden.frontend.tokenizer import Tokenizer
 from tests.support.servers import Server
 
 # Workers of one run trust each other, and the user's own key file is left alone.
@@ -21,6 +22,11 @@ def default_folder():
     from ekiden.models.loader.hub import fetch
 
     return fetch(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(default_folder):
+    return Tokenizer(default_folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,6 @@
 import pytest
 
-from ekiden.frontend.tokenizer import Tokenizer
 from tests.support.servers import Server
-
-
-@pytest.fixture(scope="session")
-def tokenizer(default_folder):
-    return Tokenizer(default_folder)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ekiden.backends.cpu import sampling as on_cpu
+from ekiden.backends.cpu import sampler as on_cpu
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling
 
@@ -87,7 +87,10 @@ def test_ties_go_to_the_lower_token(draw, pick):
 
 
 def test_a_mask_allows_its_own_bits_whatever_the_bias_and_nothing_past_its_end(pick):
-    settings = {"allowed": bytes([0b10000010, 0b100]), "logit_bias": ((0, 100.0), (18, 100.0))}
+    settings = {
+        "grammar_bitmask": bytes([0b10000010, 0b100]),
+        "logit_bias": ((0, 100.0), (18, 100.0)),
+    }
     assert {pick(np.zeros(19), seed=seed, **settings) for seed in range(30)} == {1, 7, 10}
     assert pick(np.arange(19), temperature=0, **settings) == 10
     assert pick(np.arange(3), temperature=0, grammar_bitmask=bytes([0b11111011, 255])) == 1

@@ -100,7 +100,7 @@ def test_helper_threads_end_with_their_runner():
 
 
 @pytest.mark.parametrize(
-    "piece",
+    "chunk",
     [
         SequenceChunk((49152,), 0, tables(0)),
         SequenceChunk((-1,), 0, tables(0)),

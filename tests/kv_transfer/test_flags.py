@@ -77,8 +77,10 @@ def test_vllms_json_sets_the_role_the_connectors_and_the_lease():
     expected = make_options(role="prefill", connector=["nixl", "mooncake"], lease_seconds=9)
     assert make_options(kv_transfer_config=given) == expected
     assert make_options(kv_transfer_config=json.dumps(given)) == expected
-    assert make_options(kv_transfer_config=NIXL, role="decode").role == "decode"
-    assert make_options(kv_transfer_config=NIXL | {"kv_buffer_device": "cuda"}).device == "cuda"
+    assert make_options(kv_transfer_config=NIXL, role="decode").cluster.role == "decode"
+    assert (
+        make_options(kv_transfer_config=NIXL | {"kv_buffer_device": "cuda"}).model.device == "cuda"
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="two of these run on Linux only")

@@ -1,0 +1,26 @@
+"""What decides whether two requests may share KV cache.
+
+Block hashes, ticket digests and the router's prefix hashes all read a request through this
+module. Anything new that changes the cache, such as an image or an adapter, is added here alone.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ekiden.protocol.requests import Request
+
+
+@dataclass(frozen=True, slots=True)
+class CacheIdentity:
+    namespace: str  # whatever applies to every position
+    tokens: Sequence[int]
+
+    def content(self, start: int, stop: int) -> bytes:
+        """What positions [start, stop) hold. Stored entries' keys cover these exact bytes."""
+        return struct.pack(f"<{stop - start}I", *self.tokens[start:stop])
+
+
+def cache_identity(request: Request, tokens: Sequence[int] | None = None) -> CacheIdentity:
+    """`tokens` is the prompt followed by the output. It is not copied, so it may go on growing."""
+    return CacheIdentity(request.cache_salt, request.prompt if tokens is None else tokens)
