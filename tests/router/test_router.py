@@ -14,7 +14,7 @@ from tests.support.core_harness import generate, prompt
 INFO = EngineInfo("boot", 1, Fingerprint("weights", "float32", 16, "layout"), 32, 4096, 4096)
 
 
-class Desk:
+class RouterHarness:
     def __init__(self, *workers):
         self.router = Router(RouterConfig(min_remote_prefill_tokens=8, worker_timeout_seconds=5))
         self.now = 0.0
@@ -23,9 +23,9 @@ class Desk:
             self.connect(name)
 
     def connect(self, name, info=INFO):
-        self.tell(Connected(name, "prefill" if name.startswith("P") else "decode", info))
+        self.handle(Connected(name, "prefill" if name.startswith("P") else "decode", info))
 
-    def tell(self, *events):
+    def handle(self, *events):
         for event in events:
             self.router.handle(event, self.now)
         self.commands += self.router.plan(self.now)
@@ -33,7 +33,7 @@ class Desk:
     def wait(self, seconds, answering=()):
         for _ in range(seconds):
             self.now += 1
-            self.tell(*(Received(name, Pong(0, EngineStatus())) for name in answering))
+            self.handle(*(Received(name, Pong(0, EngineStatus())) for name in answering))
 
     def sent(self, kind=Submit):
         return [c for c in self.commands if isinstance(c, Send) and isinstance(c.message, kind)]
@@ -42,162 +42,166 @@ class Desk:
         return [command.message for command in self.commands if isinstance(command, Deliver)]
 
     def start(self, name, tokens=None, **fields):
-        self.tell(Start(generate(name, tokens or prompt(64), **fields)))
+        self.handle(Start(generate(name, tokens or prompt(64), **fields)))
         return self.sent()[-1]
 
     def reserve(self, send):
-        self.tell(Received(send.link, Reserved(send.message.request.id)))
+        self.handle(Received(send.link, Reserved(send.message.request.id)))
         return self.sent()[-1]
 
-    def write(self, send, token, position=0, finish=None):
+    def output(self, send, token, position=0, finish=None):
         output = Output(send.message.request.id, 0, position, (token,), finish=finish)
-        self.tell(Received(send.link, output))
+        self.handle(Received(send.link, output))
 
 
-def test_the_prefill_starts_only_once_the_decoder_has_reserved_room():
-    desk = Desk("P", "D")
-    decode = desk.start("a")
-    assert (decode.link, decode.message.remote_from, len(desk.sent())) == ("D", 8, 1)
-    export = desk.reserve(decode)
+def test_the_prefill_starts_only_once_the_decode_worker_has_reserved_room():
+    harness = RouterHarness("P", "D")
+    decode = harness.start("a")
+    assert (decode.link, decode.message.remote_from, len(harness.sent())) == ("D", 8, 1)
+    export = harness.reserve(decode)
     assert (export.link, export.message.request.goal) == ("P", Export(in_parts=True))
 
 
 def test_a_prompt_follows_its_prefix_until_that_worker_is_much_busier():
-    desk = Desk("D1", "D2")
-    first = desk.start("first", prompt(200))
-    desk.write(first, 1, finish="stop")
-    links = [desk.start(str(i), prompt(200) + prompt(5, i)).link for i in range(3)]
+    harness = RouterHarness("D1", "D2")
+    first = harness.start("first", prompt(200))
+    harness.output(first, 1, finish="stop")
+    links = [harness.start(str(i), prompt(200) + prompt(5, i)).link for i in range(3)]
     assert links == ["D1", "D1", "D2"]
 
 
-def test_unrelated_prompts_spread_over_prefillers_and_decoders():
-    desk = Desk("P1", "P2", "D1", "D2")
-    decodes = [desk.start(str(variant), prompt(64, variant)) for variant in range(4)]
+def test_unrelated_prompts_spread_over_workers_of_both_roles():
+    harness = RouterHarness("P1", "P2", "D1", "D2")
+    decodes = [harness.start(str(variant), prompt(64, variant)) for variant in range(4)]
     assert [send.link for send in decodes] == ["D1", "D2", "D1", "D2"]
-    assert [desk.reserve(send).link for send in decodes] == ["P1", "P2", "P1", "P2"]
+    assert [harness.reserve(send).link for send in decodes] == ["P1", "P2", "P1", "P2"]
 
 
-def test_a_lost_prefiller_gives_way_to_another_and_then_to_the_decoder():
-    desk = Desk("P1", "P2", "D")
-    desk.reserve(desk.start("a"))
-    desk.tell(Disconnected("P1"))
-    assert desk.sent()[-1].link == "P2"
-    desk.tell(Disconnected("P2"))
-    assert [(send.link, send.message.ticket) for send in desk.sent(Offer)] == [("D", None)]
+def test_a_lost_prefill_worker_gives_way_to_another_and_then_to_the_decode_worker():
+    harness = RouterHarness("P1", "P2", "D")
+    harness.reserve(harness.start("a"))
+    harness.handle(Disconnected("P1"))
+    assert harness.sent()[-1].link == "P2"
+    harness.handle(Disconnected("P2"))
+    assert [(send.link, send.message.ticket) for send in harness.sent(Offer)] == [("D", None)]
 
 
-def test_with_no_decoder_left_a_prefiller_continues_the_answer():
-    desk = Desk("P", "D")
-    first = desk.start("a")
-    desk.write(first, 7)
-    desk.tell(Disconnected("D"))
-    second = desk.sent()[-1]
+def test_with_no_decode_worker_left_a_prefill_worker_continues_the_answer():
+    harness = RouterHarness("P", "D")
+    first = harness.start("a")
+    harness.output(first, 7)
+    harness.handle(Disconnected("D"))
+    second = harness.sent()[-1]
     assert (second.link, second.message.remote_from) == ("P", None)
     assert second.message.request.goal == replace(first.message.request.goal, output=(7,))
 
 
-def test_a_silent_worker_is_dropped_but_our_own_pause_condemns_nobody():
-    desk = Desk("D1", "D2")
-    desk.now += 1000
-    desk.tell()
-    desk.wait(6, answering=["D2"])
-    assert [command for command in desk.commands if isinstance(command, Hangup)] == [Hangup("D1")]
+def test_a_silent_worker_is_dropped_but_a_router_stall_drops_none():
+    harness = RouterHarness("D1", "D2")
+    harness.now += 1000
+    harness.handle()
+    harness.wait(6, answering=["D2"])
+    assert [command for command in harness.commands if isinstance(command, Hangup)] == [
+        Hangup("D1")
+    ]
 
 
 def test_a_worker_with_other_weights_neither_starts_nor_continues_an_answer():
-    desk = Desk("D1")
-    desk.write(desk.start("a"), 7)
-    desk.connect("D2", replace(INFO, fingerprint=replace(INFO.fingerprint, weights="other")))
-    desk.tell(Disconnected("D1"), Start(generate("b", prompt(9))))
-    assert len(desk.sent()) == 1
-    desk.connect("D1")
-    assert desk.sent()[-1].link == "D1"
-    assert "weights" in next(c.text for c in desk.commands if isinstance(c, Warn))
+    harness = RouterHarness("D1")
+    harness.output(harness.start("a"), 7)
+    harness.connect("D2", replace(INFO, fingerprint=replace(INFO.fingerprint, weights="other")))
+    harness.handle(Disconnected("D1"), Start(generate("b", prompt(9))))
+    assert len(harness.sent()) == 1
+    harness.connect("D1")
+    assert harness.sent()[-1].link == "D1"
+    assert "weights" in next(c.text for c in harness.commands if isinstance(c, Warn))
 
 
-def test_the_first_decoder_and_not_an_earlier_prefiller_decides_the_model():
-    desk = Desk()
-    desk.connect("P", replace(INFO, fingerprint=replace(INFO.fingerprint, dtype="float16")))
-    desk.connect("D")
-    send = desk.start("a")
+def test_the_first_decode_worker_and_not_an_earlier_prefill_worker_decides_the_model():
+    harness = RouterHarness()
+    harness.connect("P", replace(INFO, fingerprint=replace(INFO.fingerprint, dtype="float16")))
+    harness.connect("D")
+    send = harness.start("a")
     assert (send.link, send.message.remote_from) == ("D", None)
-    assert [c.text.split()[0] for c in desk.commands if isinstance(c, Warn)] == ["P"]
+    assert [c.text.split()[0] for c in harness.commands if isinstance(c, Warn)] == ["P"]
 
 
 def test_a_failover_passes_over_a_worker_that_is_too_small():
-    desk = Desk("D1")
-    desk.start("a", max_tokens=100)
-    desk.connect("D2", replace(INFO, cache_tokens=163))
-    desk.connect("D3", replace(INFO, cache_tokens=164))
-    desk.tell(Disconnected("D1"))
-    assert desk.sent()[-1].link == "D3"
+    harness = RouterHarness("D1")
+    harness.start("a", max_tokens=100)
+    harness.connect("D2", replace(INFO, cache_tokens=163))
+    harness.connect("D3", replace(INFO, cache_tokens=164))
+    harness.handle(Disconnected("D1"))
+    assert harness.sent()[-1].link == "D3"
 
 
 def test_a_request_that_is_refused_for_a_minute_fails_with_the_workers_reason():
-    desk = Desk("D")
-    desk.start("a")
-    while not desk.delivered():
-        desk.wait(1, answering=["D"])
-        desk.tell(Received("D", Failed(desk.sent()[-1].message.request.id, "overloaded", "Full.")))
-    assert (desk.now, desk.delivered()) == (62, [Failed("a", "overloaded", "Full.")])
+    harness = RouterHarness("D")
+    harness.start("a")
+    while not harness.delivered():
+        harness.wait(1, answering=["D"])
+        harness.handle(
+            Received("D", Failed(harness.sent()[-1].message.request.id, "overloaded", "Full."))
+        )
+    assert (harness.now, harness.delivered()) == (62, [Failed("a", "overloaded", "Full.")])
 
 
-def test_a_request_that_kills_workers_fails_and_its_bystanders_do_not():
-    desk, poison = Desk("D"), prompt(9, variant=1)
-    desk.start("poison", poison)
+def test_a_request_that_crashes_workers_is_the_only_one_to_fail():
+    harness, poison = RouterHarness("D"), prompt(9, variant=1)
+    harness.start("poison", poison)
     for name in ("first", "second"):
-        desk.start(name)
+        harness.start(name)
     kills = handled = 0
-    while batch := desk.sent()[handled:]:
+    while batch := harness.sent()[handled:]:
         handled += len(batch)
         if any(send.message.request.prompt == poison for send in batch):
             kills += 1
-            desk.tell(Disconnected("D"))
-            desk.connect("D")
+            harness.handle(Disconnected("D"))
+            harness.connect("D")
         else:
             for send in batch:
-                desk.write(send, 1, finish="stop")
+                harness.output(send, 1, finish="stop")
     assert kills == FAIL_AFTER_CRASHES
-    ends = {message.id: type(message) for message in desk.delivered()}
+    ends = {message.id: type(message) for message in harness.delivered()}
     assert ends == {"poison": Failed, "first": Output, "second": Output}
 
 
 def test_a_request_waits_a_minute_for_a_worker_and_then_fails():
-    desk = Desk()
-    desk.tell(Start(generate("a", prompt(9))))
-    desk.wait(59)
-    assert not desk.delivered()
-    desk.wait(2)
-    assert [message.cause for message in desk.delivered()] == ["unavailable"]
+    harness = RouterHarness()
+    harness.handle(Start(generate("a", prompt(9))))
+    harness.wait(59)
+    assert not harness.delivered()
+    harness.wait(2)
+    assert [message.cause for message in harness.delivered()] == ["unavailable"]
 
 
 def test_a_slow_reader_holds_nothing_on_a_worker_and_resumes_where_it_was():
-    desk = Desk("D")
-    first = desk.start("a")
-    desk.write(first, 7)
-    desk.tell(Pause("a", True))
-    desk.write(first, 8, position=1)  # already on its way
-    assert len(desk.sent(Abort)) == len(desk.delivered()) == 1
-    desk.tell(Pause("a", False))
-    assert desk.sent()[-1].message.request.goal.output == (7,)
+    harness = RouterHarness("D")
+    first = harness.start("a")
+    harness.output(first, 7)
+    harness.handle(Pause("a", True))
+    harness.output(first, 8, position=1)  # already on its way
+    assert len(harness.sent(Abort)) == len(harness.delivered()) == 1
+    harness.handle(Pause("a", False))
+    assert harness.sent()[-1].message.request.goal.output == (7,)
 
 
 def test_a_reader_that_never_returns_gives_up_its_place():
-    desk = Desk("D")
-    desk.start("a")
-    desk.tell(Pause("a", True))
-    desk.wait(301, answering=["D"])
-    assert not desk.router.jobs
+    harness = RouterHarness("D")
+    harness.start("a")
+    harness.handle(Pause("a", True))
+    harness.wait(301, answering=["D"])
+    assert not harness.router.requests
 
 
 def test_a_draining_worker_gets_no_new_work_while_another_can_take_it():
-    desk = Desk("D1", "D2")
-    desk.tell(Received("D1", Draining()))
-    assert {desk.start(str(i)).link for i in range(3)} == {"D2"}
+    harness = RouterHarness("D1", "D2")
+    harness.handle(Received("D1", Draining()))
+    assert {harness.start(str(i)).link for i in range(3)} == {"D2"}
 
 
 def test_a_ticket_that_no_worker_was_given_is_still_released():
-    desk = Desk()
-    desk.tell(Start(generate("a", prompt(9), ticket=UNREADABLE)))
-    desk.tell(Connected("D", "decode", INFO), Stop("a"))
-    assert [send.message.ticket for send in desk.sent(Offer)] == [UNREADABLE]
+    harness = RouterHarness()
+    harness.handle(Start(generate("a", prompt(9), ticket=UNREADABLE)))
+    harness.handle(Connected("D", "decode", INFO), Stop("a"))
+    assert [send.message.ticket for send in harness.sent(Offer)] == [UNREADABLE]

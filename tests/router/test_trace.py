@@ -37,7 +37,7 @@ class Deployment(CoreHarness):
 
     def begin(self, request):
         self.router.handle(Start(request), self.now)
-        trace = self.router.jobs[request.id].trace
+        trace = self.router.requests[request.id].trace
         self.route()
         return trace
 
@@ -49,19 +49,19 @@ class Deployment(CoreHarness):
         self.route()
 
 
-def spans(visit):
-    ends = [at for _, at in visit.marks[1:]] + [visit.left]
-    pairs = zip(visit.marks, ends, strict=True)
+def stage_times(span):
+    ends = [at for _, at in span.events[1:]] + [span.ended]
+    pairs = zip(span.events, ends, strict=True)
     return [(stage, since, until) for (stage, since), until in pairs if until > since]
 
 
 def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
-    engine_client = Deployment("P", "D")
-    engine_client.nodes["P"].clock_offset, engine_client.nodes["D"].clock_offset = 1000, 5000
-    engine_client.hold(ForwardBatch, Transfer)
-    engine_client.begin(generate("ahead", prompt(30, 1), max_tokens=1))
-    engine_client.now = 1
-    trace = engine_client.begin(generate("ours", prompt(30), max_tokens=1))
+    cluster = Deployment("P", "D")
+    cluster.nodes["P"].clock_offset, cluster.nodes["D"].clock_offset = 1000, 5000
+    cluster.hold(ForwardBatch, Transfer)
+    cluster.begin(generate("ahead", prompt(30, 1), max_tokens=1))
+    cluster.now = 1
+    trace = cluster.begin(generate("ours", prompt(30), max_tokens=1))
     for seconds, kind in [
         (2, ForwardBatch),
         (1, Transfer),
@@ -71,11 +71,11 @@ def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
         (5, ForwardBatch),
     ]:
         if (seconds, kind) == (0, ForwardBatch):  # the other request's token, behind our prefill
-            engine_client.pending.reverse()
-        engine_client.after(seconds, kind)
-    decoder, prefiller = trace.visits
-    assert spans(prefiller) == [("queue", 1, 3), ("prefill", 3, 7)]
-    assert spans(decoder) == [("wait", 1, 7), ("transfer", 7, 9), ("decode", 9, 14)]
+            cluster.pending.reverse()
+        cluster.after(seconds, kind)
+    decode, prefill = trace.spans
+    assert stage_times(prefill) == [("queue", 1, 3), ("prefill", 3, 7)]
+    assert stage_times(decode) == [("wait", 1, 7), ("transfer", 7, 9), ("decode", 9, 14)]
     assert trace.route == "handed_off"
 
 
@@ -93,51 +93,51 @@ def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
     ],
 )
 def test_the_reason_for_a_route_is_recorded(workers, request_, route):
-    engine_client = Deployment(*workers)
-    engine_client.begin(generate("earlier", prompt(30)))
-    trace = engine_client.begin(request_)
-    assert (trace.route, trace.lost, trace.preempted) == (route, [], False)
-    assert not engine_client.router.jobs
+    cluster = Deployment(*workers)
+    cluster.begin(generate("earlier", prompt(30)))
+    trace = cluster.begin(request_)
+    assert (trace.route, trace.failed_over_from, trace.preempted) == (route, [], False)
+    assert not cluster.router.requests
 
 
 def test_a_transfer_that_times_out_is_shown_with_its_recompute():
-    engine_client = Deployment("P", "D")
-    engine_client.hold(Transfer)
-    trace = engine_client.begin(generate("a", prompt(30)))
-    engine_client.wait(11)
-    engine_client.route()
-    stages = [stage for stage, _ in trace.visits[0].marks]
+    cluster = Deployment("P", "D")
+    cluster.hold(Transfer)
+    trace = cluster.begin(generate("a", prompt(30)))
+    cluster.wait(11)
+    cluster.route()
+    stages = [stage for stage, _ in trace.spans[0].events]
     assert stages == ["queue", "wait", "transfer", "queue", "prefill", "decode"]
     assert (trace.route, trace.preempted) == ("recomputed", False)
-    assert spans(trace.visits[0])[0] == ("transfer", 0, pytest.approx(10, abs=0.01))
+    assert stage_times(trace.spans[0])[0] == ("transfer", 0, pytest.approx(10, abs=0.01))
 
 
-def test_a_failover_adds_a_lane_and_names_the_lost_worker():
-    engine_client = Deployment("P", "D")
-    engine_client.hold(ForwardBatch)
-    trace = engine_client.begin(generate("a", prompt(5)))
-    engine_client.after(1, ForwardBatch)
-    engine_client.now, engine_client.pending = 3, []
-    engine_client.route(Disconnected("D"))
-    assert (trace.route, trace.lost) == ("short_prompt", ["D"])
-    assert spans(trace.visits[0]) == [("prefill", 0, 1), ("decode", 1, 3)]
-    assert (trace.visits[1].worker, trace.visits[1].marks[-1]) == ("P", ("prefill", 3))
+def test_a_failover_adds_a_span_and_names_the_lost_worker():
+    cluster = Deployment("P", "D")
+    cluster.hold(ForwardBatch)
+    trace = cluster.begin(generate("a", prompt(5)))
+    cluster.after(1, ForwardBatch)
+    cluster.now, cluster.pending = 3, []
+    cluster.route(Disconnected("D"))
+    assert (trace.route, trace.failed_over_from) == ("short_prompt", ["D"])
+    assert stage_times(trace.spans[0]) == [("prefill", 0, 1), ("decode", 1, 3)]
+    assert (trace.spans[1].worker, trace.spans[1].events[-1]) == ("P", ("prefill", 3))
 
 
 def test_a_preempted_request_is_marked():
-    engine_client = Deployment("D", blocks=8)
-    engine_client.hold(ForwardBatch)
-    traces = [engine_client.begin(generate(str(i), prompt(12, i), max_tokens=16)) for i in range(2)]
-    engine_client.hold()
-    engine_client.route()
+    cluster = Deployment("D", blocks=8)
+    cluster.hold(ForwardBatch)
+    traces = [cluster.begin(generate(str(i), prompt(12, i), max_tokens=16)) for i in range(2)]
+    cluster.hold()
+    cluster.route()
     assert [trace.preempted for trace in traces] == [False, True]
 
 
 def test_a_hand_off_in_many_parts_is_recorded_in_bounded_space():
-    engine_client = Deployment("P", "D", max_num_batched_tokens=4)
-    engine_client.hold(ForwardBatch)
-    trace = engine_client.begin(generate("a", prompt(200), max_tokens=1))
-    while engine_client.router.jobs:
-        engine_client.after(1, ForwardBatch)
-    stages = [stage for stage, _ in trace.visits[0].marks]
+    cluster = Deployment("P", "D", max_num_batched_tokens=4)
+    cluster.hold(ForwardBatch)
+    trace = cluster.begin(generate("a", prompt(200), max_tokens=1))
+    while cluster.router.requests:
+        cluster.after(1, ForwardBatch)
+    stages = [stage for stage, _ in trace.spans[0].events]
     assert (len(stages), stages[-2:]) == (MAX_EVENTS, ["several", "decode"])

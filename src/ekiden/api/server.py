@@ -17,7 +17,7 @@ from ekiden.frontend.fields.limits import MAX_HEADER_BYTES
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 120
-_LAST_WORDS_SECONDS = 0.3
+_FLUSH_SECONDS = 0.3
 
 
 class _HttpServer(uvicorn.Server):
@@ -25,7 +25,7 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # `ApiServer` handles them, as it must also stop a start-up
 
-    def cut_connections(self) -> None:
+    def abort_connections(self) -> None:
         """Each request then ends as if its client had hung up."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -58,35 +58,37 @@ class ApiServer:
 
     async def run(
         self,
-        opening: AbstractAsyncContextManager[AsyncLLM],
+        startup: AbstractAsyncContextManager[AsyncLLM],
         on_ready: Callable[[AsyncLLM], None],
     ) -> None:
-        """Serve 503 while `opening` starts its workers, and then serve the front end it yields."""
+        """Serve 503 while `startup` starts the workers, and then serve the front end it yields."""
         http = asyncio.create_task(self._http.serve([self._listener]))
 
-        async def live() -> None:
-            async with opening as frontend:
+        async def serve() -> None:
+            async with startup as frontend:
                 self._app.state.frontend = frontend
                 on_ready(frontend)
                 await asyncio.wait([http])
                 await frontend.engine_client.wait_idle()
 
-        life = asyncio.create_task(live())
+        serving = asyncio.create_task(serve())
         for number, grace in ((signal.SIGINT, 0.0), (signal.SIGTERM, self._drain_seconds)):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop, life, grace)
-        await asyncio.wait([life])
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, serving, grace)
+        await asyncio.wait([serving])
         self._http.should_exit = True
-        # With the workers gone, open requests are getting their errors. Slow readers miss theirs.
-        while not (await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS))[0]:
-            self._http.cut_connections()
+        # The workers are gone. Give open requests a moment to send their errors, then abort.
+        while not (await asyncio.wait([http], timeout=_FLUSH_SECONDS))[0]:
+            self._http.abort_connections()
         http.result()
-        if not life.cancelled():
-            life.result()
+        if not serving.cancelled():
+            serving.result()
 
-    def _stop(self, life: asyncio.Task[None], grace_seconds: float) -> None:
+    def _stop(self, serving: asyncio.Task[None], grace_seconds: float) -> None:
         def cancel() -> None:
-            if not life.cancelling():  # a second time would interrupt the stopping of the workers
-                life.cancel()
+            if (
+                not serving.cancelling()
+            ):  # a second time would interrupt the stopping of the workers
+                serving.cancel()
 
         self._http.should_exit = True
         if grace_seconds and self._app.state.frontend is not None:

@@ -1,4 +1,4 @@
-"""The last few minutes of traffic, for the status page and the log. It holds nobody's text."""
+"""The last few minutes of traffic, for the status page and the log. It holds no user text."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Waits:
+class LatencyStats:
     count: int = 0
     total: float = 0.0
     worst: float = 0.0
@@ -36,14 +36,14 @@ class Second:
     number: int
     prompt_tokens: int = 0
     output_tokens: int = 0
-    first_token: Waits = field(default_factory=Waits)
-    gap: Waits = field(default_factory=Waits)
+    first_token: LatencyStats = field(default_factory=LatencyStats)
+    gap: LatencyStats = field(default_factory=LatencyStats)
     outcomes: Counter[str] = field(default_factory=Counter)
     routes: Counter[str] = field(default_factory=Counter)  # of the served requests
 
 
 class Activity:
-    """`split` says whether the fleet has both roles, so that the lack of one is worth a word."""
+    """`split` says whether both roles are deployed, so that a missing one is worth reporting."""
 
     def __init__(self, now: float, split: bool) -> None:
         self._started = now
@@ -82,7 +82,7 @@ class Activity:
             "requests": [self._describe(trace, now) for trace in traces],
         }
 
-    async def keep_log(self) -> None:
+    async def log_periodically(self) -> None:
         """A line for each interval with traffic. One for each request would bury the warnings."""
         while True:
             await asyncio.sleep(LOG_SECONDS - (time.monotonic() - self._started) % LOG_SECONDS)
@@ -107,7 +107,7 @@ class Activity:
         return f"Last {LOG_SECONDS} s: {counts}; {', '.join(figures)}."
 
     def _last(self, count: int, now: float) -> list[Second]:
-        """Whole seconds only."""
+        """The last `count` seconds, without the one in progress."""
         current = int(now - self._started)
         return [second for second in self._seconds if current - count <= second.number < current]
 
@@ -122,7 +122,7 @@ class Activity:
             "id": trace.id,
             "outcome": trace.outcome,
             "route": self._route(trace),
-            "failed_over_from": trace.lost,
+            "failed_over_from": trace.failed_over_from,
             "preempted": trace.preempted,
             "prompt_tokens": trace.prompt_tokens,
             "cached_tokens": trace.cached_tokens,
@@ -131,15 +131,15 @@ class Activity:
             "first_token_seconds": None if first is None else _round(first - start),
             "seconds": _round(end - start),
             "visits": [
-                {"worker": visit.worker, "spans": list(_spans(visit, start, end))}
-                for visit in trace.visits
+                {"worker": span.worker, "spans": list(_stages(span, start, end))}
+                for span in trace.spans
             ],
         }
 
 
-def _spans(visit: TraceSpan, start: float, end: float) -> Iterator[tuple[str, float, float]]:
-    ends = [at for _, at in visit.marks[1:]] + [end if visit.left is None else visit.left]
-    for (stage, since), until in zip(visit.marks, ends, strict=True):
+def _stages(span: TraceSpan, start: float, end: float) -> Iterator[tuple[str, float, float]]:
+    ends = [at for _, at in span.events[1:]] + [end if span.ended is None else span.ended]
+    for (stage, since), until in zip(span.events, ends, strict=True):
         if until > since or stage != "wait":  # a worker passes through a wait between two loads
             yield stage, _round(since - start), _round(until - start)
 
@@ -152,7 +152,7 @@ def _count(counter: Counter[str]) -> list[str]:
     return [f"{count:,} {name.replace('_', ' ')}" for name, count in counter.most_common()]
 
 
-def _mean(name: str, waits: Sequence[Waits]) -> list[str]:
-    count = sum(wait.count for wait in waits)
-    total = sum(wait.total for wait in waits)
+def _mean(name: str, latencies: Sequence[LatencyStats]) -> list[str]:
+    count = sum(stats.count for stats in latencies)
+    total = sum(stats.total for stats in latencies)
     return [f"mean {name} {1000 * total / count:,.0f} ms"] if count else []

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ekiden.config.options import Options
 from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.frontend.activity import Activity
-from ekiden.frontend.metrics import Latencies, Scrape
+from ekiden.frontend.metrics import RequestMetrics, Scrape
 from ekiden.frontend.output_queue import OutputQueue
 from ekiden.frontend.worker_link import WorkerLink
 from ekiden.ipc import addresses
@@ -51,28 +51,28 @@ class EngineClient:
         )
         roles = {worker.role for worker in workers}
         self.activity = Activity(time.monotonic(), split={"prefill", "decode"} <= roles)
-        self._latencies = Latencies(self.activity)
+        self._metrics = RequestMetrics(self.activity)
         self._last_infos: list[EngineInfo] = []
-        self._streams: dict[str, OutputQueue] = {}
+        self._queues: dict[str, OutputQueue] = {}
         self._events: deque[RouterEvent] = deque()
-        self._turning = False
-        self._alarm = Alarm(self._tell)
+        self._stepping = False
+        self._alarm = Alarm(self._post)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         self._tasks = [
-            asyncio.create_task(worker.maintain(self._key, self._tell))
+            asyncio.create_task(worker.maintain(self._key, self._post))
             for worker in self.workers.values()
         ]
-        self._tasks.append(asyncio.create_task(self.activity.keep_log()))
+        self._tasks.append(asyncio.create_task(self.activity.log_periodically()))
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         tasks, self._tasks = self._tasks, []
-        for name, stream in list(self._streams.items()):
-            stream.put(Failed(name, "unavailable", "The server is stopping."))
+        for name, queue in list(self._queues.items()):
+            queue.put(Failed(name, "unavailable", "The server is stopping."))
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -114,17 +114,17 @@ class EngineClient:
                 "Send fewer, or raise --max-queued-requests.",
                 "prompt",
             )
-        if len(self._router.jobs) + len(requests) > limit:
-            self._latencies.refuse(len(requests), time.monotonic())
+        if len(self._router.requests) + len(requests) > limit:
+            self._metrics.refuse(len(requests), time.monotonic())
             raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
-        stream = OutputQueue(requests, self._tell)
+        queue = OutputQueue(requests, self._post)
         for request in requests:
-            self._streams[request.id] = stream
-        self._tell(*map(Start, requests))
-        return stream
+            self._queues[request.id] = queue
+        self._post(*map(Start, requests))
+        return queue
 
     def discard(self, ticket: Ticket) -> None:
-        self._tell(Discard(ticket))
+        self._post(Discard(ticket))
 
     async def status(self) -> list[WorkerStatus]:
         workers = list(self.workers.values())
@@ -137,13 +137,13 @@ class EngineClient:
         return worker.connected.is_set() and bool(worker.info and self._router.serves(worker.info))
 
     def announce_drain(self) -> None:
-        """If we are a single worker, have routers elsewhere send our engine no more."""
+        """If we are a single worker, tell remote routers to send our engine no new requests."""
         if self.engine_port is not None:
             for worker in self.workers.values():
                 worker.send([Draining()])
 
     async def wait_idle(self) -> None:
-        """If we are a single worker, wait for what those routers gave it, leases included."""
+        """If we are a single worker, wait until remote routers' requests and leases have ended."""
         while self.engine_port is not None and any(w.engine.busy for w in await self.status()):
             await asyncio.sleep(DRAIN_POLL_SECONDS)
 
@@ -151,11 +151,17 @@ class EngineClient:
         workers, router = await self.status(), self._router
         block_size = self._infos()[0].fingerprint.block_size
         return Scrape(
-            model, block_size, self._latencies, workers, stages, len(router.jobs), router.failovers
+            model,
+            block_size,
+            self._metrics,
+            workers,
+            stages,
+            len(router.requests),
+            router.failovers,
         )
 
     def _infos(self) -> list[EngineInfo]:
-        """Of the workers that can serve. While there is none, of those that last could."""
+        """The info of the workers that can serve or, in an outage, of the last that could."""
         workers = self.workers.values()
         self._last_infos = [
             w.info for w in workers if w.info and self.can_serve(w)
@@ -164,19 +170,19 @@ class EngineClient:
             return self._last_infos
         raise UnavailableError("No worker has been reached yet.")
 
-    def _tell(self, *events: RouterEvent) -> None:
+    def _post(self, *events: RouterEvent) -> None:
         self._events += events
-        if self._turning:  # a stream answered a delivery; the loop below will come to it
+        if self._stepping:  # posted by a queue during a step; the loop below handles it
             return
-        self._turning = True
+        self._stepping = True
         try:
-            self._turn()
+            self._step()
             while self._events:
-                self._turn()
+                self._step()
         finally:
-            self._turning = False
+            self._stepping = False
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
         now, touched, failovers = time.monotonic(), set(), self._router.failovers
         while self._events:
             event = self._events.popleft()
@@ -184,16 +190,16 @@ class EngineClient:
             if isinstance(event, Connected) and self._router.serves(event.info):
                 self._last_infos = [event.info]
             if isinstance(event, Start):
-                self._latencies.start(self._router.jobs[event.request.id].trace)
+                self._metrics.start(self._router.requests[event.request.id].trace)
             elif isinstance(event, Stop):
-                self._latencies.stopped(event.id, by_stop_string=event.choice is not None)
+                self._metrics.stopped(event.id, by_stop_string=event.choice is not None)
                 touched.add(event.id)
         outgoing: dict[str, list[Message]] = {}
         for command in self._router.plan(now):
             match command:
                 case Deliver(message):
-                    self._latencies.observe(message, now)
-                    self._streams[message.id].put(message)
+                    self._metrics.observe(message, now)
+                    self._queues[message.id].put(message)
                     touched.add(message.id)
                 case Send(name, sent):
                     outgoing.setdefault(name, []).append(sent)
@@ -206,7 +212,7 @@ class EngineClient:
         for name, messages in outgoing.items():
             self.workers[name].send(messages)
         for name in touched:
-            if name in self._streams and name not in self._router.jobs:
-                del self._streams[name]
-                self._latencies.end(name, now)
+            if name in self._queues and name not in self._router.requests:
+                del self._queues[name]
+                self._metrics.end(name, now)
         self._alarm.set(self._router.next_deadline(), now)

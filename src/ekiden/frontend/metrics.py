@@ -25,7 +25,7 @@ class _Timing:
     outcome: str = "aborted"
 
 
-class Latencies:
+class RequestMetrics:
     """Follows each request from its arrival to its end."""
 
     def __init__(self, activity: Activity) -> None:
@@ -99,7 +99,7 @@ class Scrape:
 
     model: str
     block_size: int
-    latencies: Latencies
+    requests: RequestMetrics
     workers: Sequence[WorkerStatus]
     stages: Sequence[StageStatus]
     in_progress: int
@@ -118,7 +118,7 @@ class Scrape:
             yield family
 
     def _ours(self) -> Iterator[Metric]:
-        yield from self.latencies.registry.collect()
+        yield from self.requests.registry.collect()
         yield GaugeMetricFamily(
             "ekiden_requests_in_progress", "Queued or running.", self.in_progress
         )

@@ -17,8 +17,8 @@ _ERRORS: dict[str, type[EkidenError]] = {
 
 
 class OutputQueue:
-    def __init__(self, requests: Sequence[Request], tell: Callable[[RouterEvent], None]) -> None:
-        self._tell = tell
+    def __init__(self, requests: Sequence[Request], post: Callable[[RouterEvent], None]) -> None:
+        self._post = post
         self._open = {
             request.id: set(request.goal.choices) if isinstance(request.goal, Generate) else {0}
             for request in requests
@@ -47,14 +47,14 @@ class OutputQueue:
             if not (isinstance(item, Output) and (item.id, item.choice) == (request_id, choice))
         ]
         self._end(request_id, choice)
-        self._tell(Stop(request_id, choice))
+        self._post(Stop(request_id, choice))
 
     def close(self) -> None:
         """Abort whatever still runs, and release the tickets that nobody will read."""
         unread, self._unread = self._unread, []
         for item in unread:
             if isinstance(item, Exported) and item.ticket:
-                self._tell(Discard(item.ticket))
+                self._post(Discard(item.ticket))
         self._abort()
 
     def put(self, message: Output | Exported | Failed) -> None:
@@ -77,7 +77,7 @@ class OutputQueue:
         requests, self._open = self._open, {}
         self._changed.set()
         for request_id in requests:
-            self._tell(Stop(request_id))
+            self._post(Stop(request_id))
 
     def _end(self, request_id: str, choice: int) -> None:
         choices = self._open.get(request_id, set())
@@ -90,4 +90,4 @@ class OutputQueue:
         if paused != self._paused:
             self._paused = paused
             for request_id in list(self._open):
-                self._tell(Pause(request_id, paused))
+                self._post(Pause(request_id, paused))

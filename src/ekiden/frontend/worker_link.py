@@ -1,4 +1,4 @@
-"""Keeps a link to one worker, for as long as the worker comes and goes."""
+"""The front end's link to one worker, which reconnects whenever it breaks."""
 
 import asyncio
 import logging
@@ -24,23 +24,23 @@ class WorkerLink:
     def __init__(self, name: str, role: str, locate: Callable[[], Awaitable[str]]) -> None:
         self.name = name
         self.role = role
-        self.info: EngineInfo | None = None  # the last that we had, even while it is away
+        self.info: EngineInfo | None = None  # kept while it is disconnected
         self.address: str | None = None
         self.connected = asyncio.Event()
         self._locate = locate
         self._link: Link | None = None
         self._status = EngineStatus()
         self._files: asyncio.Future[ModelFiles] | None = None
-        self._missed = False  # the log says that it was out of reach
+        self._was_unreachable = False  # we have logged that it cannot be reached
         self._ping_serial = 0
-        self._answers: dict[int, asyncio.Event] = {}
+        self._pongs: dict[int, asyncio.Event] = {}
 
-    async def maintain(self, key: bytes, tell: Callable[..., None]) -> None:
-        wait, complaint = RECONNECT_SECONDS[0], None
+    async def maintain(self, key: bytes, post: Callable[..., None]) -> None:
+        wait, last_reason = RECONNECT_SECONDS[0], None
         while True:
             try:
                 self.address = await self._locate()
-                self._link = Link.dial(self.address, key, lambda got: tell(*self._events(got)))
+                self._link = Link.dial(self.address, key, lambda got: post(*self._events(got)))
                 reason = await asyncio.shield(self._link.closed)
             except ConnectionError as error:
                 reason = str(error)
@@ -49,13 +49,13 @@ class WorkerLink:
             if self.connected.is_set():
                 self.connected.clear()
                 self._status = EngineStatus()
-                for answered in self._answers.values():  # no answer will come now
+                for answered in self._pongs.values():  # no answer will come now
                     answered.set()
                 log.warning("Lost %s: %s.", self.name, reason)
-                tell(Disconnected(self.name))
-                wait, complaint = RECONNECT_SECONDS[0], reason
-            elif reason != complaint:
-                complaint, self._missed = reason, True
+                post(Disconnected(self.name))
+                wait, last_reason = RECONNECT_SECONDS[0], reason
+            elif reason != last_reason:
+                last_reason, self._was_unreachable = reason, True
                 log.warning("Cannot reach %s: %s.", self.name, reason)
             await asyncio.sleep(wait)
             wait = min(2 * wait, RECONNECT_SECONDS[1])
@@ -69,17 +69,17 @@ class WorkerLink:
             self._link.close(reason)
 
     async def status(self) -> WorkerStatus:
-        """Fresh, unless the worker is slow to answer: then the last that we heard."""
+        """The worker's current status, or its last known one if it is slow to answer."""
         if self.connected.is_set():
             self._ping_serial = serial = self._ping_serial + 1
-            self._answers[serial] = answered = asyncio.Event()
+            self._pongs[serial] = answered = asyncio.Event()
             self.send([Ping(serial)])
             try:
                 await asyncio.wait_for(answered.wait(), STATUS_WAIT_SECONDS)
             except TimeoutError:
                 pass
             finally:
-                del self._answers[serial]
+                del self._pongs[serial]
         healthy = self.connected.is_set()
         pid = self.info.pid if healthy and self.info else None
         return WorkerStatus(self.name, self.role, pid, healthy, self._status)
@@ -100,7 +100,7 @@ class WorkerLink:
             if isinstance(message, EngineInfo):
                 if self.info is not None:
                     log.info("%s is back.", self.name)
-                elif self._missed:
+                elif self._was_unreachable:
                     log.info("Reached %s.", self.name)
                 self.info = message
                 self.connected.set()
@@ -110,7 +110,7 @@ class WorkerLink:
                 self._files.set_result(message)
             if isinstance(message, Pong):
                 self._status = message.status
-                if answered := self._answers.get(message.serial):
+                if answered := self._pongs.get(message.serial):
                     answered.set()
             events.append(Received(self.name, message))
         return events

@@ -7,15 +7,15 @@ MIN_DELAY_SECONDS = 0.001  # the event loop's resolution; anything shorter would
 
 
 class Alarm:
-    """It may ring early or for nothing, so `ring` must end by calling `set` again."""
+    """It may fire early or spuriously, so `callback` must end by calling `set` again."""
 
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self._ring = ring
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
         self._handle: asyncio.TimerHandle | None = None
         self._deadline = 0.0
 
     def set(self, deadline: float | None, now: float) -> None:
-        # An earlier alarm stays, since a new timer for every token would cost more than its ring.
+        # Keep an earlier timer: a spurious wake-up costs less than a new timer for every token.
         if deadline is None or (self._handle is not None and self._deadline <= deadline):
             return
         self.cancel()
@@ -30,4 +30,4 @@ class Alarm:
 
     def _fire(self) -> None:
         self._handle = None
-        self._ring()
+        self._callback()

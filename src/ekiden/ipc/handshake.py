@@ -1,4 +1,4 @@
-"""Proof that both ends of a connection hold the cluster key, with no IO of its own.
+"""Mutual HMAC authentication with the cluster key. It does no IO.
 
 Each end sends a greeting, then a proof over both greetings. Until the peer's proof is checked,
 only these fixed sizes are read from it.
@@ -10,7 +10,7 @@ import secrets
 from ekiden.protocol.messages import WIRE_VERSION
 
 TIMEOUT_SECONDS = 5.0
-MAX_STRANGERS = 128  # connections that have not finished the handshake; the oldest gives way
+MAX_STRANGERS = 128  # unauthenticated connections; beyond this, the oldest is closed
 
 _MAGIC = b"ekiden"
 _VERSION = WIRE_VERSION.to_bytes(2, "big")

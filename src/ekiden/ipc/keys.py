@@ -1,4 +1,4 @@
-"""The cluster key, by which our processes know each other."""
+"""The cluster key, the shared secret that authenticates our processes to each other."""
 
 import os
 import secrets

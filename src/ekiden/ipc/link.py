@@ -62,7 +62,7 @@ class Link(asyncio.Protocol):
         if self.closed.done():
             self._transport.abort()
             return
-        _notice_dead_peers(transport.get_extra_info("socket"))
+        _enable_keepalive(transport.get_extra_info("socket"))
         self._transport.write(self._handshake.greeting)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -105,7 +105,7 @@ class Link(asyncio.Protocol):
             self.close(str(error))
 
 
-def _notice_dead_peers(sock: socket.socket) -> None:
+def _enable_keepalive(sock: socket.socket) -> None:
     """A host that vanishes sends no reset, and its link must end all the same."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (

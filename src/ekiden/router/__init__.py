@@ -1,1 +1,1 @@
-"""A front end's decisions: which worker, when to hand off, how to fail over."""
+"""The router: load balancing, hand-offs from prefill to decode workers, and failover."""

@@ -1,4 +1,4 @@
-"""What a driver tells the router, and what the router asks of it in return."""
+"""The router's inputs (events) and outputs (commands)."""
 
 from msgspec import Struct
 
@@ -19,33 +19,33 @@ class Start(Struct, frozen=True):
 
 
 class Stop(Struct, frozen=True):
-    """The client wants no more of one choice, or of any."""
+    """Abort one choice, or the whole request."""
 
     id: str
     choice: int | None = None
 
 
 class Pause(Struct, frozen=True):
-    """The client has stopped reading, or (with `paused` false) has caught up."""
+    """Backpressure: the client has stopped reading, or (with `paused` false) has caught up."""
 
     id: str
     paused: bool
 
 
 class Discard(Struct, frozen=True):
-    """A ticket came with a request that was refused, and its lease must still end."""
+    """Release the lease of a ticket that no request will use."""
 
     ticket: Ticket
 
 
 class Deliver(Struct, frozen=True):
-    """For the client, under the client's request id."""
+    """A result for the client, under the client's request id."""
 
     message: Output | Exported | Failed
 
 
 class Hangup(Struct, frozen=True):
-    """Close the link to a worker that has gone silent. The router has already written it off."""
+    """Close the link to a worker that has gone silent. The router has already removed it."""
 
     link: str
 

@@ -21,34 +21,37 @@ class Worker:
         self.draining = False
         self._prefixes: OrderedDict[int, None] = OrderedDict()
 
-    def cached_tokens(self, marks: Sequence[int]) -> int:
-        """A guess, from what we sent here before. The worker's own cache has the last word."""
-        missing = (i for i, mark in enumerate(marks) if mark not in self._prefixes)
-        return next(missing, len(marks)) * CHUNK_TOKENS
+    def cached_tokens(self, hashes: Sequence[int]) -> int:
+        """An estimate of the prefix cache hit, from the prompts that we sent here before."""
+        missing = (i for i, digest in enumerate(hashes) if digest not in self._prefixes)
+        return next(missing, len(hashes)) * CHUNK_TOKENS
 
-    def remember(self, marks: Sequence[int]) -> None:
-        for mark in reversed(marks):
-            self._prefixes[mark] = None
-            self._prefixes.move_to_end(mark)
+    def remember(self, hashes: Sequence[int]) -> None:
+        for digest in reversed(hashes):
+            self._prefixes[digest] = None
+            self._prefixes.move_to_end(digest)
         while len(self._prefixes) > MAX_REMEMBERED_CHUNKS:
             self._prefixes.popitem(last=False)
 
 
 def prefix_hashes(tokens: tuple[int, ...], cache_salt: str) -> list[int]:
-    """Cheap names for a prompt's prefixes. A collision can only cost a worse choice of worker."""
-    marks, mark = [], zlib.crc32(cache_salt.encode())
+    """A chained hash for each chunk. A collision only costs a worse choice of worker."""
+    hashes, digest = [], zlib.crc32(cache_salt.encode())
     for end in range(CHUNK_TOKENS, len(tokens), CHUNK_TOKENS):
-        mark = hash((mark, tokens[end - CHUNK_TOKENS : end]))
-        marks.append(mark)
-    return marks
+        digest = hash((digest, tokens[end - CHUNK_TOKENS : end]))
+        hashes.append(digest)
+    return hashes
 
 
-def choose(workers: Iterable[Worker], marks: Sequence[int], prefill: bool) -> Worker | None:
-    """The worker with the least to do, less what it has cached. Another role is a last resort."""
+def choose_worker(workers: Iterable[Worker], hashes: Sequence[int], prefill: bool) -> Worker | None:
+    """The worker with the lowest load. A cached prefix counts against the load.
+
+    A worker of the other role is the next resort, and a draining worker is the last.
+    """
 
     def cost(worker: Worker) -> tuple[bool, bool, int, int]:
         wrong_role = (worker.role == "prefill") != prefill
-        work = worker.load - worker.cached_tokens(marks)
+        work = worker.load - worker.cached_tokens(hashes)
         return worker.draining, wrong_role, work, worker.chosen_at
 
     return min(workers, key=cost, default=None)

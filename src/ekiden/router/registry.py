@@ -19,15 +19,15 @@ class WorkerRegistry:
         self,
         timeout_seconds: float,
         timers: Timers,
-        command: Callable[[RouterCommand], None],
-        lost: Callable[[Worker], None],
+        emit: Callable[[RouterCommand], None],
+        on_lost: Callable[[Worker], None],
     ) -> None:
         self.workers: dict[str, Worker] = {}
-        self._reference: Worker | None = None  # the first decoder: its model is the one we serve
+        self._reference: Worker | None = None  # the first decode worker, whose model we serve
         self._ping_seconds = timeout_seconds / PINGS_PER_TIMEOUT
         self._timers = timers
-        self._command = command
-        self._lost = lost
+        self._emit = emit
+        self._on_lost = on_lost
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.link] = worker
@@ -41,37 +41,37 @@ class WorkerRegistry:
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.link]
         self._timers.cancel(worker)
-        self._lost(worker)
+        self._on_lost(worker)
 
-    def settle_model(self) -> None:
-        """A request cannot wait for a decoder to say which model we serve."""
+    def pin_model(self) -> None:
+        """Serve the first worker's model if a request comes before any decode worker has."""
         self._reference = self._reference or next(iter(self.workers.values()), None)
 
     def serves(self, info: EngineInfo) -> bool:
-        """Whether an engine has our model. Another would answer in the wrong model's words."""
+        """Whether an engine has our model. One with other weights would change the answer."""
         ours = (self._reference.info if self._reference else info).fingerprint
         return (ours.weights, ours.dtype) == (info.fingerprint.weights, info.fingerprint.dtype)
 
-    def hear(self, worker: Worker, message: Message) -> None:
+    def record_message(self, worker: Worker, message: Message) -> None:
         worker.unanswered_pings = 0
         if isinstance(message, Draining):
             worker.draining = True
 
     def send(self, worker: Worker, message: Message) -> None:
         if self.workers.get(worker.link) is worker:
-            self._command(Send(worker.link, message))
+            self._emit(Send(worker.link, message))
 
     def _warn_if_different(self, worker: Worker) -> None:
         if self._reference is None:
             return
         if field := difference(self._reference.info.fingerprint, worker.info.fingerprint):
             cost = "they cannot hand off" if self.serves(worker.info) else "it gets no work"
-            self._command(Warn(f"{worker.link} differs from the first decoder in {field}: {cost}."))
+            self._emit(Warn(f"{worker.link} differs from the first decoder in {field}: {cost}."))
 
     def _ping(self, worker: Worker) -> None:
-        # Counting pings, not seconds, so that a pause of our own condemns nobody.
+        # Count pings, not seconds: a stall in the router must not mark workers dead.
         if worker.unanswered_pings >= PINGS_PER_TIMEOUT:
-            self._command(Hangup(worker.link))
+            self._emit(Hangup(worker.link))
             self.remove(worker)
             return
         worker.unanswered_pings += 1

@@ -11,28 +11,30 @@ from ekiden.router.trace import RequestTrace, TraceSpan
 
 @dataclass(eq=False)
 class Attempt:
-    """One request to one worker. Each has a fresh id, so that a late answer finds nobody."""
+    """One request to one worker. Each has a fresh id, so that late messages are ignored."""
 
-    job: "RequestState"
+    state: "RequestState"
     request: Request
     worker: Worker
     weight: int  # its share of the worker's load
-    visit: TraceSpan
+    span: TraceSpan
     choices: list[int] = field(default_factory=list)  # those still open
-    decode: "Attempt | None" = None  # for the export of a hand-off: whom it serves
+    decode: "Attempt | None" = None  # for the export of a hand-off: the decode that waits for it
     export: "Attempt | None" = None  # for a decode: the export that serves it
-    done: bool = False  # an export whose leases are all that remains
+    done: bool = False  # a finished export, kept until its leases end
 
 
 class RequestState:
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
         self.trace = RequestTrace(request.id, len(request.prompt), now)
-        self.marks = prefix_hashes(request.prompt, request.cache_salt)
+        self.prefix_hashes = prefix_hashes(request.prompt, request.cache_salt)
         goal = request.goal
-        self.length = len(request.prompt) + (goal.max_tokens if isinstance(goal, Generate) else 0)
+        self.max_length = len(request.prompt) + (
+            goal.max_tokens if isinstance(goal, Generate) else 0
+        )
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
-        self.written: dict[int, list[int]] = (
+        self.delivered: dict[int, list[int]] = (
             {choice: list(goal.output) for choice in goal.choices}
             if isinstance(goal, Generate)
             else {0: []}
@@ -40,7 +42,7 @@ class RequestState:
         self.attempts: list[Attempt] = []
         self.ticket_sent = False
         self.cached_tokens: int | None = None
-        self.strikes = 0  # workers lost under it since its last token
+        self.crash_count = 0  # workers lost while serving it, since its last token
         self.paused = False
         self.refused_by: str | None = None
         self.refused_since: float | None = None
@@ -48,13 +50,15 @@ class RequestState:
     def unassigned(self) -> list[list[int]]:
         """Open choices that no worker has, in groups that can share a prefill."""
         taken = {choice for attempt in self.attempts for choice in attempt.choices}
-        choices = [choice for choice in self.written if choice not in taken]
-        fresh = [choice for choice in choices if not self.written[choice]]
-        return [[choice] for choice in choices if self.written[choice]] + ([fresh] if fresh else [])
+        choices = [choice for choice in self.delivered if choice not in taken]
+        fresh = [choice for choice in choices if not self.delivered[choice]]
+        return [[choice] for choice in choices if self.delivered[choice]] + (
+            [fresh] if fresh else []
+        )
 
     def remainder(self, name: str, choices: list[int]) -> Request:
-        """The request that continues these choices exactly where they stand."""
-        goal, output = self.request.goal, tuple(self.written[choices[0]])
+        """The request that continues these choices from their last delivered token."""
+        goal, output = self.request.goal, tuple(self.delivered[choices[0]])
         if isinstance(goal, Generate):
             score = goal.prompt_logprobs and not output and choices[0] == goal.choices[0]
             goal = replace(goal, choices=tuple(choices), output=output, prompt_logprobs=score)

@@ -24,16 +24,16 @@ from ekiden.router.events import (
     Start,
     Stop,
 )
-from ekiden.router.policy import Worker, choose
+from ekiden.router.policy import Worker, choose_worker
 from ekiden.router.registry import WorkerRegistry
 from ekiden.router.request_state import Attempt, RequestState
 from ekiden.router.trace import Route
 from ekiden.timers import Timers
 
 STREAM_WEIGHT = 128  # what a running choice adds to a worker's load, in tokens of prefill
-ISOLATE_AFTER_CRASHES = (
-    2  # suspects run one at a time, so that the guilty take no bystander with them
-)
+# Poison-request isolation: requests that may be crashing workers run one at a time, so that the
+# one at fault is the only one to reach FAIL_AFTER_CRASHES.
+ISOLATE_AFTER_CRASHES = 2
 FAIL_AFTER_CRASHES = 4
 RETRY_SECONDS = 0.25
 
@@ -47,20 +47,21 @@ class RouterConfig:
 
 
 class Router:
-    """Tell it what happened with `handle`, then ask what to do with `plan`."""
+    """A state machine with no IO: give it events with `handle`, then take commands with `plan`."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self.jobs: dict[str, RequestState] = {}
+        self.requests: dict[str, RequestState] = {}
+        self.jobs = self.requests  # the simulator's name for them
         self.failovers = 0
         self._config = config
         self._timers = Timers()
         self._commands: list[RouterCommand] = []
         self._registry = WorkerRegistry(
-            config.worker_timeout_seconds, self._timers, self._commands.append, self._lose
+            config.worker_timeout_seconds, self._timers, self._commands.append, self._fail_over
         )
         self.workers = self._registry.workers
         self._attempts: dict[str, Attempt] = {}
-        self._parked: dict[RequestState, None] = {}  # waiting for a worker, or for a suspect's turn
+        self._parked: dict[RequestState, None] = {}  # waiting for a worker, or to run in isolation
         self._isolated: RequestState | None = None
         self._retry_parked = False
         self._serial = 0
@@ -71,13 +72,13 @@ class Router:
             case Received(link, message) if link in self.workers:
                 self._receive(self.workers[link], message)
             case Start(request):
-                self._registry.settle_model()
-                self.jobs[request.id] = job = RequestState(request, now)
-                self._dispatch(job)
-            case Stop(name, choice) if name in self.jobs:
-                self._stop(self.jobs[name], choice)
-            case Pause(name, paused) if name in self.jobs:
-                self._pause(self.jobs[name], paused)
+                self._registry.pin_model()
+                self.requests[request.id] = state = RequestState(request, now)
+                self._dispatch(state)
+            case Stop(name, choice) if name in self.requests:
+                self._stop(self.requests[name], choice)
+            case Pause(name, paused) if name in self.requests:
+                self._pause(self.requests[name], paused)
             case Discard(ticket):
                 self._discard(ticket)
             case Connected(link, role, info):
@@ -90,10 +91,10 @@ class Router:
         self._timers.advance(now)
         if self._retry_parked:
             self._retry_parked = False
-            for job in list(self._parked):
-                self._dispatch(job)
+            for state in list(self._parked):
+                self._dispatch(state)
         commands = self._commands.copy()
-        self._commands.clear()  # in place, since the roster appends to it too
+        self._commands.clear()  # in place, since the registry appends to it too
         return commands
 
     def next_deadline(self) -> float | None:
@@ -104,26 +105,26 @@ class Router:
 
     # Workers
 
-    def _lose(self, worker: Worker) -> None:
+    def _fail_over(self, worker: Worker) -> None:
         lost = [attempt for attempt in self._attempts.values() if attempt.worker is worker]
         for attempt in lost:
-            self._retire(attempt)
+            self._end_attempt(attempt)
         lost = [attempt for attempt in lost if not attempt.done]
-        for job in dict.fromkeys(attempt.job for attempt in lost):
+        for state in dict.fromkeys(attempt.state for attempt in lost):
             self.failovers += 1
-            job.trace.lose(worker.link)
-            job.strikes += 1
-            if job.strikes >= FAIL_AFTER_CRASHES:
-                text = f"{job.strikes} workers in a row were lost while serving this request."
-                self._finish(job, Failed(job.request.id, "unavailable", text))
+            state.trace.record_failover(worker.link)
+            state.crash_count += 1
+            if state.crash_count >= FAIL_AFTER_CRASHES:
+                text = f"{state.crash_count} workers in a row were lost while serving this request."
+                self._finish(state, Failed(state.request.id, "unavailable", text))
         for attempt in lost:
             if attempt.decode is None:
-                self._dispatch(attempt.job)
+                self._dispatch(attempt.state)
             elif attempt.decode.request.id in self._attempts:
                 self._start_export(attempt.decode)
 
     def _receive(self, worker: Worker, message: Message) -> None:
-        self._registry.hear(worker, message)
+        self._registry.record_message(worker, message)
         if not isinstance(message, Output | Reserved | Exported | Failed | Progress):
             return
         attempt = self._attempts.get(message.id)
@@ -131,62 +132,64 @@ class Router:
             return
         match message:
             case Output():
-                self._output(attempt, message)
+                self._on_output(attempt, message)
             case Reserved() if attempt.export is None:
                 self._start_export(attempt)
             case Exported():
-                self._exported(attempt, message)
+                self._on_exported(attempt, message)
             case Failed():
-                self._refused(attempt, message)
+                self._on_failed(attempt, message)
             case Progress():
-                job, threshold = attempt.job, self._config.min_remote_prefill_tokens
-                job.trace.progress(attempt.visit, message, threshold, self._timers.now)
+                state, threshold = attempt.state, self._config.min_remote_prefill_tokens
+                state.trace.record_progress(attempt.span, message, threshold, self._timers.now)
 
-    # Jobs
+    # Requests
 
-    def _dispatch(self, job: RequestState) -> None:
-        """Give every open choice a worker, or park the job."""
-        if job.paused or not (groups := job.unassigned()):
+    def _dispatch(self, state: RequestState) -> None:
+        """Give every open choice a worker, or park the request."""
+        if state.paused or not (groups := state.unassigned()):
             return
-        fit = [worker for worker in self.workers.values() if self._fits(job, worker)]
-        fit = [worker for worker in fit if worker.link != job.refused_by] or fit
+        fit = [worker for worker in self.workers.values() if self._fits(state, worker)]
+        fit = [worker for worker in fit if worker.link != state.refused_by] or fit
         if not fit:
-            self._parked[job] = None
-            if job not in self._timers:
-                self._fail_after(job, self._config.outage_seconds, "No worker is available.")
+            self._parked[state] = None
+            if state not in self._timers:
+                self._fail_after(state, self._config.outage_seconds, "No worker is available.")
             return
-        self._timers.cancel(job)
-        if job.strikes >= ISOLATE_AFTER_CRASHES:
-            if self._isolated not in (None, job):
-                self._parked[job] = None
+        self._timers.cancel(state)
+        if state.crash_count >= ISOLATE_AFTER_CRASHES:
+            if self._isolated not in (None, state):
+                self._parked[state] = None
                 return
-            self._isolated = job
-        self._parked.pop(job, None)
+            self._isolated = state
+        self._parked.pop(state, None)
         for choices in groups:
-            self._start_attempt(job, choices, fit)
+            self._start_attempt(state, choices, fit)
 
-    def _fits(self, job: RequestState, worker: Worker) -> bool:
-        return job.length <= worker.info.cache_tokens and self.serves(worker.info)
+    def _fits(self, state: RequestState, worker: Worker) -> bool:
+        return state.max_length <= worker.info.cache_tokens and self.serves(worker.info)
 
-    def _start_attempt(self, job: RequestState, choices: list[int], workers: list[Worker]) -> None:
-        request = job.remainder(self._mint(), choices)
+    def _start_attempt(
+        self, state: RequestState, choices: list[int], workers: list[Worker]
+    ) -> None:
+        request = state.remainder(self._new_attempt_id(), choices)
         goal = request.goal
-        # Scoring a prompt is all prefill, and its scores exist only where it runs.
+        # Scoring a prompt is all prefill, and its log probabilities exist only where it runs.
         prefill = isinstance(goal, Export) or (goal.prompt_logprobs and goal.max_tokens == 1)
-        worker = choose(workers, job.marks, prefill)
+        worker = choose_worker(workers, state.prefix_hashes, prefill)
         assert worker is not None
         weight = len(request.prompt) if prefill else STREAM_WEIGHT * len(choices)
-        visit = job.trace.visit(worker.link, self._timers.now)
-        attempt = Attempt(job, request, worker, weight, visit, choices)
-        job.attempts.append(attempt)
-        job.ticket_sent = True
-        hand_off = not prefill and self._prefillers(attempt)
-        visit.route = _route(attempt, may_hand_off=bool(hand_off))
+        span = state.trace.start_span(worker.link, self._timers.now)
+        attempt = Attempt(state, request, worker, weight, span, choices)
+        state.attempts.append(attempt)
+        state.ticket_sent = True
+        hand_off = not prefill and self._prefill_workers(attempt)
+        span.route = _route(attempt, may_hand_off=bool(hand_off))
         self._submit(attempt, self._config.min_remote_prefill_tokens if hand_off else None)
 
-    def _prefillers(self, decode: Attempt) -> list[Worker]:
-        # A prefiller never waits for another, so no two workers can wait for each other.
-        if decode.worker.role == "prefill" or decode.job.strikes >= ISOLATE_AFTER_CRASHES:
+    def _prefill_workers(self, decode: Attempt) -> list[Worker]:
+        # A prefill worker never hands off, so two workers cannot deadlock.
+        if decode.worker.role == "prefill" or decode.state.crash_count >= ISOLATE_AFTER_CRASHES:
             return []
         return [
             worker
@@ -198,119 +201,121 @@ class Router:
         ]
 
     def _start_export(self, decode: Attempt) -> None:
-        job, goal = decode.job, decode.request.goal
-        worker = choose(self._prefillers(decode), job.marks, prefill=True)
+        state, goal = decode.state, decode.request.goal
+        worker = choose_worker(self._prefill_workers(decode), state.prefix_hashes, prefill=True)
         if worker is None or not isinstance(goal, Generate):
             self._registry.send(decode.worker, Offer(decode.request.id, None))
             return
-        tokens = job.request.prompt + goal.output
-        request = Request(self._mint(), tokens, Export(in_parts=True), job.request.cache_salt)
-        weight = len(tokens) - worker.cached_tokens(job.marks)
-        visit = job.trace.visit(worker.link, self._timers.now, assists=True)
-        decode.export = Attempt(job, request, worker, weight, visit, decode=decode)
+        tokens = state.request.prompt + goal.output
+        request = Request(
+            self._new_attempt_id(), tokens, Export(in_parts=True), state.request.cache_salt
+        )
+        weight = len(tokens) - worker.cached_tokens(state.prefix_hashes)
+        span = state.trace.start_span(worker.link, self._timers.now, is_export=True)
+        decode.export = Attempt(state, request, worker, weight, span, decode=decode)
         self._submit(decode.export, None)
 
-    def _output(self, attempt: Attempt, output: Output) -> None:
-        job = attempt.job
+    def _on_output(self, attempt: Attempt, output: Output) -> None:
+        state = attempt.state
         if output.choice not in attempt.choices or output.position != len(
-            job.written[output.choice]
+            state.delivered[output.choice]
         ):
             return
         if attempt.export:
-            self._retire(attempt.export)
-        attempt.visit.enter("decode", self._timers.now)
-        job.strikes, job.refused_since = 0, None
-        self._end_isolation(job)
-        if job.cached_tokens is None:
-            job.cached_tokens = output.cached_tokens
-        job.written[output.choice] += output.tokens
-        delivered = replace(output, id=job.request.id, cached_tokens=job.cached_tokens)
+            self._end_attempt(attempt.export)
+        attempt.span.enter("decode", self._timers.now)
+        state.crash_count, state.refused_since = 0, None
+        self._end_isolation(state)
+        if state.cached_tokens is None:
+            state.cached_tokens = output.cached_tokens
+        state.delivered[output.choice] += output.tokens
+        delivered = replace(output, id=state.request.id, cached_tokens=state.cached_tokens)
         self._commands.append(Deliver(delivered))
         if output.finish:
-            self._end_choice(job, output.choice)
+            self._end_choice(state, output.choice)
 
-    def _exported(self, attempt: Attempt, exported: Exported) -> None:
-        job, decode = attempt.job, attempt.decode
+    def _on_exported(self, attempt: Attempt, exported: Exported) -> None:
+        state, decode = attempt.state, attempt.decode
         if decode is None:
-            self._retire(attempt, abort=False)  # its lease is now the client's
-            self._finish(job, replace(exported, id=job.request.id))
+            self._end_attempt(attempt, abort=False)  # its lease is now the client's
+            self._finish(state, replace(exported, id=state.request.id))
             return
         if exported.final:
             attempt.done = True
-            attempt.visit.leave(self._timers.now)
+            attempt.span.end(self._timers.now)
             attempt.worker.load -= attempt.weight
             attempt.weight = 0
         self._registry.send(decode.worker, Offer(decode.request.id, exported.ticket))
 
-    def _refused(self, attempt: Attempt, failed: Failed) -> None:
-        job, now = attempt.job, self._timers.now
-        if job.refused_since is None:
-            job.refused_since = now
-        self._retire(attempt)
+    def _on_failed(self, attempt: Attempt, failed: Failed) -> None:
+        state, now = attempt.state, self._timers.now
+        if state.refused_since is None:
+            state.refused_since = now
+        self._end_attempt(attempt)
         if attempt.decode is not None:
             self._registry.send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
-        elif failed.cause == "invalid" or now - job.refused_since > self._config.outage_seconds:
-            self._finish(job, replace(failed, id=job.request.id))
+        elif failed.cause == "invalid" or now - state.refused_since > self._config.outage_seconds:
+            self._finish(state, replace(failed, id=state.request.id))
         else:
-            job.refused_by = attempt.worker.link
-            self._timers.set(("retry", job), RETRY_SECONDS, partial(self._dispatch, job))
+            state.refused_by = attempt.worker.link
+            self._timers.set(("retry", state), RETRY_SECONDS, partial(self._dispatch, state))
 
-    def _stop(self, job: RequestState, choice: int | None) -> None:
+    def _stop(self, state: RequestState, choice: int | None) -> None:
         if choice is None:
-            self._finish(job)
-        elif choice in job.written:
-            for attempt in job.attempts:
+            self._finish(state)
+        elif choice in state.delivered:
+            for attempt in state.attempts:
                 if choice in attempt.choices:
                     self._registry.send(attempt.worker, Abort(attempt.request.id, choice))
-            self._end_choice(job, choice)
+            self._end_choice(state, choice)
 
-    def _pause(self, job: RequestState, paused: bool) -> None:
-        if paused == job.paused:
+    def _pause(self, state: RequestState, paused: bool) -> None:
+        if paused == state.paused:
             return
-        job.paused = paused
-        self._timers.cancel(job)
+        state.paused = paused
+        self._timers.cancel(state)
         if paused:
-            self._withdraw(job)
-            self._fail_after(job, self._config.pause_seconds, "The client stopped reading.")
+            self._abort_attempts(state)
+            self._fail_after(state, self._config.pause_seconds, "The client stopped reading.")
         else:
-            self._dispatch(job)
+            self._dispatch(state)
 
-    def _end_choice(self, job: RequestState, choice: int) -> None:
-        del job.written[choice]
-        for attempt in [attempt for attempt in job.attempts if choice in attempt.choices]:
+    def _end_choice(self, state: RequestState, choice: int) -> None:
+        del state.delivered[choice]
+        for attempt in [attempt for attempt in state.attempts if choice in attempt.choices]:
             attempt.choices.remove(choice)
             if not attempt.choices:
-                self._retire(attempt, abort=False)
-        if not job.written:
-            self._finish(job)
+                self._end_attempt(attempt, abort=False)
+        if not state.delivered:
+            self._finish(state)
 
-    def _fail_after(self, job: RequestState, seconds: float, text: str) -> None:
-        failed = Failed(job.request.id, "unavailable", text)
-        self._timers.set(job, seconds, partial(self._finish, job, failed))
+    def _fail_after(self, state: RequestState, seconds: float, text: str) -> None:
+        failed = Failed(state.request.id, "unavailable", text)
+        self._timers.set(state, seconds, partial(self._finish, state, failed))
 
-    def _finish(self, job: RequestState, last: Exported | Failed | None = None) -> None:
-        del self.jobs[job.request.id]
-        job.written.clear()
-        self._withdraw(job)
-        self._timers.cancel(job)
-        if job.request.ticket and not job.ticket_sent:
-            self._discard(job.request.ticket)
+    def _finish(self, state: RequestState, last: Exported | Failed | None = None) -> None:
+        del self.requests[state.request.id]
+        state.delivered.clear()
+        self._abort_attempts(state)
+        self._timers.cancel(state)
+        if state.request.ticket and not state.ticket_sent:
+            self._discard(state.request.ticket)
         if last is not None:
             self._commands.append(Deliver(last))
 
-    def _withdraw(self, job: RequestState) -> None:
-        for attempt in list(job.attempts):
-            self._retire(attempt)
-        self._parked.pop(job, None)
-        self._end_isolation(job)
+    def _abort_attempts(self, state: RequestState) -> None:
+        for attempt in list(state.attempts):
+            self._end_attempt(attempt)
+        self._parked.pop(state, None)
+        self._end_isolation(state)
 
-    def _end_isolation(self, job: RequestState) -> None:
-        if self._isolated is job:
+    def _end_isolation(self, state: RequestState) -> None:
+        if self._isolated is state:
             self._isolated, self._retry_parked = None, True
 
     # Attempts
 
-    def _mint(self) -> str:
+    def _new_attempt_id(self) -> str:
         self._serial += 1
         return str(self._serial)
 
@@ -319,27 +324,27 @@ class Router:
         self._attempts[attempt.request.id] = attempt
         worker.load += attempt.weight
         worker.chosen_at = self._serial
-        worker.remember(attempt.job.marks)
+        worker.remember(attempt.state.prefix_hashes)
         self._registry.send(worker, Submit(attempt.request, remote_from))
 
-    def _retire(self, attempt: Attempt, abort: bool = True) -> None:
+    def _end_attempt(self, attempt: Attempt, abort: bool = True) -> None:
         """Forget an attempt. The abort also ends any lease whose release did not get through."""
         if self._attempts.pop(attempt.request.id, None) is None:
             return
         attempt.worker.load -= attempt.weight
-        attempt.visit.leave(self._timers.now)
+        attempt.span.end(self._timers.now)
         if abort:
             self._registry.send(attempt.worker, Abort(attempt.request.id))
         if attempt.decode is not None:
             attempt.decode.export = None
         else:
-            attempt.job.attempts.remove(attempt)
+            attempt.state.attempts.remove(attempt)
         if attempt.export is not None:
-            self._retire(attempt.export)
+            self._end_attempt(attempt.export)
 
     def _discard(self, ticket: Ticket) -> None:
         # Any engine releases a ticket that is offered for a request it does not have.
-        if worker := choose(self.workers.values(), (), prefill=False):
+        if worker := choose_worker(self.workers.values(), (), prefill=False):
             self._registry.send(worker, Offer("", ticket))
 
 
@@ -352,6 +357,6 @@ def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
         return "scored"
     if may_hand_off:
         return None
-    if attempt.job.strikes >= ISOLATE_AFTER_CRASHES:
+    if attempt.state.crash_count >= ISOLATE_AFTER_CRASHES:
         return "isolated"
     return "no_decoder" if attempt.worker.role == "prefill" else "no_prefiller"
