@@ -1,13 +1,15 @@
 """The router's choices. The simulator checks its failovers against real cores."""
 
+import random
+
 from msgspec.structs import replace
 
 from ekiden.protocol.events import Disconnected, Received, Send, Warn
 from ekiden.protocol.messages import Abort, Draining, Offer, Pong, Reserved, Submit
-from ekiden.protocol.requests import Export, Failed, Output
+from ekiden.protocol.requests import Export, Exported, Failed, Output, Request
 from ekiden.protocol.status import EngineInfo, EngineStatus
 from ekiden.protocol.tickets import UNREADABLE, Fingerprint
-from ekiden.router.events import Connected, Deliver, Hangup, Pause, Start, Stop
+from ekiden.router.events import Connected, Deliver, Hangup, Pause, ReceivedBatch, Start, Stop
 from ekiden.router.router import FAIL_AFTER_CRASHES, Router, RouterConfig
 from tests.support.core_harness import generate, prompt
 
@@ -60,6 +62,60 @@ def test_the_prefill_starts_only_once_the_decode_worker_has_reserved_room():
     assert (decode.link, decode.message.remote_from, len(harness.sent())) == ("D", 8, 1)
     export = harness.reserve(decode)
     assert (export.link, export.message.request.goal) == ("P", Export(in_parts=True))
+
+
+def test_an_export_inherits_every_field_that_it_does_not_replace():
+    class WithAdapter(Request, frozen=True):
+        adapter: str = ""
+
+    harness, request = RouterHarness("P", "D"), generate("a", prompt(64))
+    harness.handle(Start(WithAdapter("a", request.prompt, request.goal, "salt", UNREADABLE, "x")))
+    export = harness.reserve(harness.sent()[-1]).message.request
+    assert export == WithAdapter(
+        export.id, request.prompt, Export(in_parts=True), "salt", None, "x"
+    )
+
+
+def test_a_prefix_under_another_cache_salt_attracts_no_request():
+    harness = RouterHarness("D1", "D2")
+    harness.output(harness.start("first", prompt(200)), 1, finish="stop")
+    harness.handle(Start(replace(generate("second", prompt(200)), cache_salt="other")))
+    assert [send.link for send in harness.sent()] == ["D1", "D2"]
+
+
+def test_a_batch_of_outputs_is_delivered_in_order_under_the_clients_ids():
+    harness = RouterHarness("D")
+    a, b = (harness.start(name).message.request.id for name in "ab")
+    outputs = [Output(a, 0, 0, (5,)), Output(b, 0, 0, (6,)), Output(a, 0, 1, (7,))]
+    repeated, unknown = outputs[0], Output("gone", 0, 0, (8,))
+    harness.handle(ReceivedBatch("D", [*outputs, repeated, unknown]))
+    assert [(o.id, *o.tokens) for o in harness.delivered()] == [("a", 5), ("b", 6), ("a", 7)]
+
+
+def test_no_load_is_left_once_every_request_has_stopped():
+    for seed in range(100):
+        rng, harness = random.Random(seed), RouterHarness("P1", "P2", "D1", "D2")
+        for step in range(40):
+            harness.start(str(step), prompt(rng.randint(1, 99), step % 3), choices=(0, 1))
+            send, name = rng.choice(harness.sent()), str(rng.randint(0, step))
+            attempt = send.message.request.id
+            event = rng.choice(
+                [
+                    Received(send.link, Reserved(attempt)),
+                    Received(send.link, Exported(attempt, None, final=rng.random() < 0.5)),
+                    Received(send.link, Output(attempt, 0, 0, (1,))),
+                    Received(send.link, Failed(attempt, "overloaded", "Full.")),
+                    Disconnected(send.link),
+                    Pause(name, rng.random() < 0.5),
+                    Stop(name, 1),
+                ]
+            )
+            harness.handle(event)
+            if isinstance(event, Disconnected):
+                harness.connect(event.link)
+        assert any(worker.load for worker in harness.router.workers.values())
+        harness.handle(*map(Stop, list(harness.router.requests)))
+        assert [worker.load for worker in harness.router.workers.values()] == [0] * 4
 
 
 def test_a_prompt_follows_its_prefix_until_that_worker_is_much_busier():

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ekiden.ipc.link import Link
-from ekiden.protocol.events import Disconnected, Received
+from ekiden.protocol.events import Disconnected
 from ekiden.protocol.messages import Describe, Message, ModelFiles, Ping, Pong
+from ekiden.protocol.requests import Output
 from ekiden.protocol.status import EngineInfo, EngineStatus, WorkerStatus
-from ekiden.router.events import Connected, RouterEvent
+from ekiden.router.events import Connected, ReceivedBatch, RouterEvent
 
 ENGINE_PORT_HEADER = "Ekiden-Engine-Port"  # on a worker's /health, for `ekiden route`
 RECONNECT_SECONDS = (0.05, 1.0)  # the first wait, doubled up to the second
@@ -97,20 +98,24 @@ class WorkerLink:
     def _events(self, messages: list[Message]) -> list[RouterEvent]:
         events: list[RouterEvent] = []
         for message in messages:
-            if isinstance(message, EngineInfo):
-                if self.info is not None:
-                    log.info("%s is back.", self.name)
-                elif self._was_unreachable:
-                    log.info("Reached %s.", self.name)
-                self.info = message
-                self.connected.set()
-                events.append(Connected(self.name, self.role, message))
+            if isinstance(message, Output):
                 continue
-            if isinstance(message, ModelFiles) and self._files and not self._files.done():
+            if isinstance(message, EngineInfo):
+                events.append(self._on_connected(message))
+            elif isinstance(message, ModelFiles) and self._files and not self._files.done():
                 self._files.set_result(message)
-            if isinstance(message, Pong):
+            elif isinstance(message, Pong):
                 self._status = message.status
                 if answered := self._pongs.get(message.serial):
                     answered.set()
-            events.append(Received(self.name, message))
-        return events
+        # An engine's info is its first message, so it is in order ahead of the batch.
+        return [*events, ReceivedBatch(self.name, messages)]
+
+    def _on_connected(self, info: EngineInfo) -> Connected:
+        if self.info is not None:
+            log.info("%s is back.", self.name)
+        elif self._was_unreachable:
+            log.info("Reached %s.", self.name)
+        self.info = info
+        self.connected.set()
+        return Connected(self.name, self.role, info)

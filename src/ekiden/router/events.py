@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ekiden.protocol.events import Disconnected, Received, Send, Warn
+from ekiden.protocol.messages import Message
 from ekiden.protocol.requests import Exported, Failed, Output, Request
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import Ticket
@@ -12,6 +13,13 @@ class Connected(Struct, frozen=True):
     link: str
     role: str
     info: EngineInfo
+
+
+class ReceivedBatch(Struct, frozen=True):
+    """Several `Received` in one event: a step's outputs arrive together, one for each stream."""
+
+    link: str
+    messages: list[Message]
 
 
 class Start(Struct, frozen=True):
@@ -50,5 +58,5 @@ class Hangup(Struct, frozen=True):
     link: str
 
 
-RouterEvent = Connected | Disconnected | Received | Start | Stop | Pause | Discard
+RouterEvent = Connected | Disconnected | Received | ReceivedBatch | Start | Stop | Pause | Discard
 RouterCommand = Send | Deliver | Hangup | Warn

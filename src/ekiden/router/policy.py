@@ -1,9 +1,12 @@
 """What the router knows of each worker, and how it chooses among them."""
 
-import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from xxhash import xxh3_64_intdigest
+
+from ekiden.protocol.cache_identity import cache_identity
+from ekiden.protocol.requests import Request
 from ekiden.protocol.status import EngineInfo
 
 CHUNK_TOKENS = 16
@@ -16,10 +19,22 @@ class Worker:
         self.role = role
         self.info = info
         self.load = 0  # work that we sent and that has not ended, in tokens of prefill
+        self.num_attempts = 0
         self.chosen_at = 0
         self.unanswered_pings = 0
         self.draining = False
         self._prefixes: OrderedDict[int, None] = OrderedDict()
+
+    def add_attempt(self, weight: int) -> None:
+        assert weight >= 0, weight
+        self.num_attempts += 1
+        self.load += weight
+
+    def remove_attempt(self, weight: int) -> None:
+        self.num_attempts -= 1
+        self.load -= weight
+        assert min(self.num_attempts, self.load) >= 0, f"{self.link} ended an attempt twice"
+        assert self.num_attempts or not self.load, f"{self.link} has load but no attempt"
 
     def cached_tokens(self, hashes: Sequence[int]) -> int:
         """An estimate of the prefix cache hit, from the prompts that we sent here before."""
@@ -34,11 +49,12 @@ class Worker:
             self._prefixes.popitem(last=False)
 
 
-def prefix_hashes(tokens: tuple[int, ...], cache_salt: str) -> list[int]:
+def prefix_hashes(request: Request) -> list[int]:
     """A chained hash for each chunk. A collision only costs a worse choice of worker."""
-    hashes, digest = [], zlib.crc32(cache_salt.encode())
-    for end in range(CHUNK_TOKENS, len(tokens), CHUNK_TOKENS):
-        digest = hash((digest, tokens[end - CHUNK_TOKENS : end]))
+    identity = cache_identity(request)
+    hashes, digest = [], xxh3_64_intdigest(identity.namespace.encode())
+    for stop in range(CHUNK_TOKENS, len(request.prompt), CHUNK_TOKENS):
+        digest = xxh3_64_intdigest(identity.content(stop - CHUNK_TOKENS, stop), seed=digest)
         hashes.append(digest)
     return hashes
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ekiden.protocol.events import Send, Warn
-from ekiden.protocol.messages import Draining, Message, Ping
+from ekiden.protocol.messages import Message, Ping
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import difference
 from ekiden.router.events import Hangup, RouterCommand
@@ -52,10 +52,24 @@ class WorkerRegistry:
         ours = (self._reference.info if self._reference else info).fingerprint
         return (ours.weights, ours.dtype) == (info.fingerprint.weights, info.fingerprint.dtype)
 
-    def record_message(self, worker: Worker, message: Message) -> None:
-        worker.unanswered_pings = 0
-        if isinstance(message, Draining):
-            worker.draining = True
+    def workers_for(self, num_tokens: int) -> list[Worker]:
+        """Those that have our model, and KV cache for a sequence of this length."""
+        return [
+            worker
+            for worker in self.workers.values()
+            if num_tokens <= worker.info.cache_tokens and self.serves(worker.info)
+        ]
+
+    def prefill_workers(self, decode_worker: Worker, num_tokens: int) -> list[Worker]:
+        """Those that can hand off a prompt of this length to `decode_worker`."""
+        return [
+            worker
+            for worker in self.workers.values()
+            if worker.role == "prefill"
+            and not worker.draining
+            and num_tokens <= worker.info.cache_tokens
+            and worker.info.fingerprint == decode_worker.info.fingerprint
+        ]
 
     def send(self, worker: Worker, message: Message) -> None:
         if self.workers.get(worker.link) is worker:

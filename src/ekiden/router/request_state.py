@@ -1,15 +1,20 @@
 """A client's request as the router sees it, and the attempts to serve it."""
 
 from dataclasses import dataclass, field
+from typing import assert_never
 
 from msgspec.structs import replace
 
-from ekiden.protocol.requests import Generate, Request
+from ekiden.protocol.requests import Export, Generate, Request
 from ekiden.router.policy import Worker, prefix_hashes
-from ekiden.router.trace import RequestTrace, TraceSpan
+from ekiden.router.trace import RequestTrace, Route, TraceSpan
+
+# Poison-request isolation: requests that may be crashing workers run one at a time, so that the
+# one at fault is the only one to go on crashing them, and to fail.
+ISOLATE_AFTER_CRASHES = 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Attempt:
     """One request to one worker. Each has a fresh id, so that late messages are ignored."""
 
@@ -28,17 +33,18 @@ class RequestState:
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
         self.trace = RequestTrace(request.id, len(request.prompt), now)
-        self.prefix_hashes = prefix_hashes(request.prompt, request.cache_salt)
-        goal = request.goal
-        self.max_length = len(request.prompt) + (
-            goal.max_tokens if isinstance(goal, Generate) else 0
-        )
+        self.prefix_hashes = prefix_hashes(request)
+        self.max_length = len(request.prompt)
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
-        self.delivered: dict[int, list[int]] = (
-            {choice: list(goal.output) for choice in goal.choices}
-            if isinstance(goal, Generate)
-            else {0: []}
-        )
+        self.delivered: dict[int, list[int]]
+        match request.goal:
+            case Generate() as goal:
+                self.max_length += goal.max_tokens
+                self.delivered = {choice: list(goal.output) for choice in goal.choices}
+            case Export():
+                self.delivered = {0: []}
+            case _:
+                assert_never(request.goal)
         self.attempts: list[Attempt] = []
         self.ticket_sent = False
         self.cached_tokens: int | None = None
@@ -46,6 +52,10 @@ class RequestState:
         self.paused = False
         self.refused_by: str | None = None
         self.refused_since: float | None = None
+
+    @property
+    def needs_isolation(self) -> bool:
+        return self.crash_count >= ISOLATE_AFTER_CRASHES
 
     def unassigned(self) -> list[list[int]]:
         """Open choices that no worker has, in groups that can share a prefill."""
@@ -59,9 +69,55 @@ class RequestState:
     def remainder(self, name: str, choices: list[int]) -> Request:
         """The request that continues these choices from their last delivered token."""
         goal, output = self.request.goal, tuple(self.delivered[choices[0]])
-        if isinstance(goal, Generate):
-            score = goal.prompt_logprobs and not output and choices[0] == goal.choices[0]
-            goal = replace(goal, choices=tuple(choices), output=output, prompt_logprobs=score)
+        match goal:
+            case Generate():
+                score = goal.prompt_logprobs and not output and choices[0] == goal.choices[0]
+                goal = replace(goal, choices=tuple(choices), output=output, prompt_logprobs=score)
+            case Export():
+                pass
+            case _:
+                assert_never(goal)
         return replace(
             self.request, id=name, goal=goal, ticket=None if output else self.request.ticket
         )
+
+
+def is_prefill_only(request: Request) -> bool:
+    """Whether a request belongs on a prefill worker, and so is never handed off."""
+    match request.goal:
+        case Generate() as goal:
+            # Prompt log probabilities exist only on the worker that runs the prefill.
+            return goal.prompt_logprobs and goal.max_tokens == 1
+        case Export():
+            return True
+        case _:
+            assert_never(request.goal)
+
+
+def export_request(name: str, request: Request) -> Request | None:
+    """The prefill half of a hand-off, if `request` has one. It inherits every other field."""
+    match request.goal:
+        case Generate() as goal:
+            prompt = request.prompt + goal.output
+            return replace(request, id=name, prompt=prompt, goal=Export(in_parts=True), ticket=None)
+        case Export():
+            return None
+        case _:
+            assert_never(request.goal)
+
+
+def forced_route(attempt: Attempt, may_hand_off: bool) -> Route | None:
+    """Why an attempt is not handed off, or None if that is for its worker to decide."""
+    match attempt.request.goal:
+        case Export():
+            return "exported"
+        case Generate(prompt_logprobs=True):
+            return "scored"
+        case Generate():
+            if may_hand_off:
+                return None
+            if attempt.state.needs_isolation:
+                return "isolated"
+            return "no_decoder" if attempt.worker.role == "prefill" else "no_prefiller"
+        case _:
+            assert_never(attempt.request.goal)

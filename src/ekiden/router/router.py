@@ -4,14 +4,15 @@ Failover needs no state from the lost worker: the prompt, the tokens delivered s
 seed determine the rest of the answer. A slow reader is parked and resumed in the same way.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
 from ekiden.protocol.events import Disconnected, Received
-from ekiden.protocol.messages import Abort, Message, Offer, Progress, Reserved, Submit
-from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
+from ekiden.protocol.messages import Abort, Draining, Message, Offer, Progress, Reserved, Submit
+from ekiden.protocol.requests import Exported, Failed, Output
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import (
@@ -19,6 +20,7 @@ from ekiden.router.events import (
     Deliver,
     Discard,
     Pause,
+    ReceivedBatch,
     RouterCommand,
     RouterEvent,
     Start,
@@ -26,14 +28,16 @@ from ekiden.router.events import (
 )
 from ekiden.router.policy import Worker, choose_worker
 from ekiden.router.registry import WorkerRegistry
-from ekiden.router.request_state import Attempt, RequestState
-from ekiden.router.trace import Route
+from ekiden.router.request_state import (
+    Attempt,
+    RequestState,
+    export_request,
+    forced_route,
+    is_prefill_only,
+)
 from ekiden.timers import Timers
 
 STREAM_WEIGHT = 128  # what a running choice adds to a worker's load, in tokens of prefill
-# Poison-request isolation: requests that may be crashing workers run one at a time, so that the
-# one at fault is the only one to reach FAIL_AFTER_CRASHES.
-ISOLATE_AFTER_CRASHES = 2
 FAIL_AFTER_CRASHES = 4
 RETRY_SECONDS = 0.25
 
@@ -69,8 +73,10 @@ class Router:
     def handle(self, event: RouterEvent, now: float) -> None:
         self._timers.advance(now)
         match event:
+            case ReceivedBatch(link, messages) if link in self.workers:
+                self._receive(self.workers[link], messages)
             case Received(link, message) if link in self.workers:
-                self._receive(self.workers[link], message)
+                self._receive(self.workers[link], [message])
             case Start(request):
                 self._registry.pin_model()
                 self.requests[request.id] = state = RequestState(request, now)
@@ -93,6 +99,8 @@ class Router:
             self._retry_parked = False
             for state in list(self._parked):
                 self._dispatch(state)
+        # Whatever outlives the last request would be stranded.
+        assert self.requests or not (self._attempts or self._parked or self._isolated)
         commands = self._commands.copy()
         self._commands.clear()  # in place, since the registry appends to it too
         return commands
@@ -123,16 +131,21 @@ class Router:
             elif attempt.decode.request.id in self._attempts:
                 self._start_export(attempt.decode)
 
-    def _receive(self, worker: Worker, message: Message) -> None:
-        self._registry.record_message(worker, message)
-        if not isinstance(message, Output | Reserved | Exported | Failed | Progress):
-            return
+    def _receive(self, worker: Worker, messages: Iterable[Message]) -> None:
+        worker.unanswered_pings = 0
+        for message in messages:
+            if isinstance(message, Output):
+                self._on_output(message)
+            elif isinstance(message, Reserved | Exported | Failed | Progress):
+                self._on_update(message)
+            elif isinstance(message, Draining):
+                worker.draining = True
+
+    def _on_update(self, message: Reserved | Exported | Failed | Progress) -> None:
         attempt = self._attempts.get(message.id)
         if attempt is None or attempt.done:
             return
         match message:
-            case Output():
-                self._on_output(attempt, message)
             case Reserved() if attempt.export is None:
                 self._start_export(attempt)
             case Exported():
@@ -149,7 +162,7 @@ class Router:
         """Give every open choice a worker, or park the request."""
         if state.paused or not (groups := state.unassigned()):
             return
-        fit = [worker for worker in self.workers.values() if self._fits(state, worker)]
+        fit = self._registry.workers_for(state.max_length)
         fit = [worker for worker in fit if worker.link != state.refused_by] or fit
         if not fit:
             self._parked[state] = None
@@ -157,7 +170,7 @@ class Router:
                 self._fail_after(state, self._config.outage_seconds, "No worker is available.")
             return
         self._timers.cancel(state)
-        if state.crash_count >= ISOLATE_AFTER_CRASHES:
+        if state.needs_isolation:
             if self._isolated not in (None, state):
                 self._parked[state] = None
                 return
@@ -166,16 +179,11 @@ class Router:
         for choices in groups:
             self._start_attempt(state, choices, fit)
 
-    def _fits(self, state: RequestState, worker: Worker) -> bool:
-        return state.max_length <= worker.info.cache_tokens and self.serves(worker.info)
-
     def _start_attempt(
         self, state: RequestState, choices: list[int], workers: list[Worker]
     ) -> None:
         request = state.remainder(self._new_attempt_id(), choices)
-        goal = request.goal
-        # Scoring a prompt is all prefill, and its log probabilities exist only where it runs.
-        prefill = isinstance(goal, Export) or (goal.prompt_logprobs and goal.max_tokens == 1)
+        prefill = is_prefill_only(request)
         worker = choose_worker(workers, state.prefix_hashes, prefill)
         assert worker is not None
         weight = len(request.prompt) if prefill else STREAM_WEIGHT * len(choices)
@@ -184,53 +192,47 @@ class Router:
         state.attempts.append(attempt)
         state.ticket_sent = True
         hand_off = not prefill and self._prefill_workers(attempt)
-        span.route = _route(attempt, may_hand_off=bool(hand_off))
+        span.route = forced_route(attempt, may_hand_off=bool(hand_off))
         self._submit(attempt, self._config.min_remote_prefill_tokens if hand_off else None)
 
     def _prefill_workers(self, decode: Attempt) -> list[Worker]:
         # A prefill worker never hands off, so two workers cannot deadlock.
-        if decode.worker.role == "prefill" or decode.state.crash_count >= ISOLATE_AFTER_CRASHES:
+        if decode.worker.role == "prefill" or decode.state.needs_isolation:
             return []
-        return [
-            worker
-            for worker in self.workers.values()
-            if worker.role == "prefill"
-            and not worker.draining
-            and len(decode.request.prompt) <= worker.info.cache_tokens
-            and worker.info.fingerprint == decode.worker.info.fingerprint
-        ]
+        return self._registry.prefill_workers(decode.worker, len(decode.request.prompt))
 
     def _start_export(self, decode: Attempt) -> None:
-        state, goal = decode.state, decode.request.goal
+        state, request = decode.state, export_request(self._new_attempt_id(), decode.request)
         worker = choose_worker(self._prefill_workers(decode), state.prefix_hashes, prefill=True)
-        if worker is None or not isinstance(goal, Generate):
+        if worker is None or request is None:
             self._registry.send(decode.worker, Offer(decode.request.id, None))
             return
-        tokens = state.request.prompt + goal.output
-        request = Request(
-            self._new_attempt_id(), tokens, Export(in_parts=True), state.request.cache_salt
-        )
-        weight = len(tokens) - worker.cached_tokens(state.prefix_hashes)
+        weight = len(request.prompt) - worker.cached_tokens(state.prefix_hashes)
         span = state.trace.start_span(worker.link, self._timers.now, is_export=True)
         decode.export = Attempt(state, request, worker, weight, span, decode=decode)
         self._submit(decode.export, None)
 
-    def _on_output(self, attempt: Attempt, output: Output) -> None:
-        state = attempt.state
-        if output.choice not in attempt.choices or output.position != len(
-            state.delivered[output.choice]
-        ):
+    def _on_output(self, output: Output) -> None:
+        """This runs for every token, so in steady state it calls no other method."""
+        attempt = self._attempts.get(output.id)
+        if attempt is None or output.choice not in attempt.choices:
             return
-        if attempt.export:
+        state = attempt.state
+        delivered = state.delivered[output.choice]
+        if output.position != len(delivered):
+            return
+        if attempt.export is not None:
             self._end_attempt(attempt.export)
-        attempt.span.enter("decode", self._timers.now)
+        if attempt.span.stage != "decode":
+            attempt.span.enter("decode", self._timers.now)
         state.crash_count, state.refused_since = 0, None
-        self._end_isolation(state)
+        if self._isolated is state:
+            self._end_isolation(state)
         if state.cached_tokens is None:
             state.cached_tokens = output.cached_tokens
-        state.delivered[output.choice] += output.tokens
-        delivered = replace(output, id=state.request.id, cached_tokens=state.cached_tokens)
-        self._commands.append(Deliver(delivered))
+        delivered += output.tokens
+        result = replace(output, id=state.request.id, cached_tokens=state.cached_tokens)
+        self._commands.append(Deliver(result))
         if output.finish:
             self._end_choice(state, output.choice)
 
@@ -243,8 +245,7 @@ class Router:
         if exported.final:
             attempt.done = True
             attempt.span.end(self._timers.now)
-            attempt.worker.load -= attempt.weight
-            attempt.weight = 0
+            attempt.worker.remove_attempt(attempt.weight)
         self._registry.send(decode.worker, Offer(decode.request.id, exported.ticket))
 
     def _on_failed(self, attempt: Attempt, failed: Failed) -> None:
@@ -322,7 +323,7 @@ class Router:
     def _submit(self, attempt: Attempt, remote_from: int | None) -> None:
         worker = attempt.worker
         self._attempts[attempt.request.id] = attempt
-        worker.load += attempt.weight
+        worker.add_attempt(attempt.weight)
         worker.chosen_at = self._serial
         worker.remember(attempt.state.prefix_hashes)
         self._registry.send(worker, Submit(attempt.request, remote_from))
@@ -331,7 +332,8 @@ class Router:
         """Forget an attempt. The abort also ends any lease whose release did not get through."""
         if self._attempts.pop(attempt.request.id, None) is None:
             return
-        attempt.worker.load -= attempt.weight
+        if not attempt.done:
+            attempt.worker.remove_attempt(attempt.weight)
         attempt.span.end(self._timers.now)
         if abort:
             self._registry.send(attempt.worker, Abort(attempt.request.id))
@@ -346,17 +348,3 @@ class Router:
         # Any engine releases a ticket that is offered for a request it does not have.
         if worker := choose_worker(self.workers.values(), (), prefill=False):
             self._registry.send(worker, Offer("", ticket))
-
-
-def _route(attempt: Attempt, may_hand_off: bool) -> Route | None:
-    """Why an attempt is not handed off, or None if that is for its worker to decide."""
-    goal = attempt.request.goal
-    if isinstance(goal, Export):
-        return "exported"
-    if goal.prompt_logprobs:
-        return "scored"
-    if may_hand_off:
-        return None
-    if attempt.state.crash_count >= ISOLATE_AFTER_CRASHES:
-        return "isolated"
-    return "no_decoder" if attempt.worker.role == "prefill" else "no_prefiller"

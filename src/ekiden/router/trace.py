@@ -36,14 +36,15 @@ class TraceSpan:
     worker: str
     is_export: bool  # it is the prefill of a hand-off
     events: list[tuple[RequestStage | Literal["several"], float]]
+    stage: RequestStage = "queue"  # of the last event
     ended: float | None = None
     route: Route | None = None  # if the router left the worker no choice
     received: float | None = None  # when the worker got the request, on our clock
 
     def enter(self, stage: RequestStage, now: float) -> None:
-        last, since = self.events[-1]
-        if stage == last:
+        if stage == self.stage:
             return
+        self.stage, since = stage, self.events[-1][1]
         if len(self.events) == MAX_EVENTS:
             self.events[-2:] = [("several", self.events[-2][1])]
         self.events.append((stage, max(now, since)))
@@ -87,7 +88,7 @@ class RequestTrace:
         # Durations are the worker's own, so that a busy front end does not stretch a stage.
         if span.received is None:
             span.received = now - report.age_seconds
-        if report.stage == "queue" and span.events[-1][0] in ("prefill", "decode"):
+        if report.stage == "queue" and span.stage in ("prefill", "decode"):
             self.preempted = True
         span.enter(report.stage, min(span.received + report.age_seconds, now))
         if self.route is None and not span.is_export and report.stage in ("prefill", "decode"):
