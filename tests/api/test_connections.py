@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 import uvicorn
@@ -16,6 +17,7 @@ from ekiden.frontend.fields import limits
 from tests.support.servers import wait_for
 
 ROOM = 4
+FLOOD_CHUNKS = 1024
 HALF = b"GET / HTTP/1.1\r\n"
 
 
@@ -23,7 +25,37 @@ def request(path, headers=b""):
     return b"GET %b HTTP/1.1\r\nHost: x\r\n%b\r\n" % (path, headers)
 
 
-async def app(scope, receive, send):
+async def stream(scope, send):
+    headers = [(b"content-length", b"21")] if scope["path"] == "/stream/sized" else []
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for part in (b"one", b"", b"fourteen bytes"):
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+    await send({"type": "http.response.body", "body": b"done"})
+
+
+async def flood(send, sent):
+    await send({"type": "http.response.start", "status": 200})
+    for _ in range(FLOOD_CHUNKS):
+        await send({"type": "http.response.body", "body": b"x" * 2**16, "more_body": True})
+        sent.append(1)
+    await send({"type": "http.response.body", "body": b"done"})
+
+
+class Echo(asyncio.Protocol):
+    """Stands in for a WebSocket protocol."""
+
+    def __init__(self, **_):
+        pass
+
+    def connection_made(self, transport):
+        self.data_received = transport.write
+
+
+async def app(sent, scope, receive, send):
+    if scope["path"].startswith("/stream"):
+        return await stream(scope, send)
+    if scope["path"] == "/flood":
+        return await flood(send, sent)
     await send({"type": "http.response.start", "status": 200})
     while scope["path"] == "/busy" and (await receive())["type"] != "http.disconnect":
         pass
@@ -34,8 +66,15 @@ async def app(scope, receive, send):
 
 @pytest.fixture
 def http():
+    sent = []
     config = uvicorn.Config(
-        app, http=make_protocol(ROOM), lifespan="off", log_config=None, timeout_keep_alive=60
+        partial(app, sent),
+        interface="asgi3",
+        http=make_protocol(ROOM),
+        ws=Echo,
+        lifespan="off",
+        log_config=None,
+        timeout_keep_alive=60,
     )
     server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=server.run, args=([listener],))
@@ -47,7 +86,7 @@ def http():
             connection.sendall(sent)
             return connection
 
-        server.connect = connect
+        server.connect, server.chunks_sent = connect, sent
         yield server
     server.should_exit = True
     thread.join()
@@ -59,6 +98,38 @@ def read_until(connection, ending=None):
         while not (ending and received.endswith(ending)) and (more := connection.recv(2**16)):
             received += more
     return received
+
+
+@pytest.mark.parametrize(
+    ("line", "body"),
+    [
+        (b"GET /stream HTTP/1.1", b"3\r\none\r\ne\r\nfourteen bytes\r\n4\r\ndone\r\n0\r\n\r\n"),
+        (b"GET /stream/sized HTTP/1.1", b"onefourteen bytesdone"),
+        (b"GET /stream HTTP/1.0", b"onefourteen bytesdone"),
+        (b"HEAD /stream HTTP/1.1", b""),
+    ],
+)
+def test_a_streamed_body_is_framed_as_its_headers_say(http, line, body):
+    reply = read_until(http.connect(line + b"\r\nHost: x\r\nConnection: close\r\n\r\n"))
+    assert reply.partition(b"\r\n\r\n")[2] == body
+
+
+def test_a_stream_waits_for_a_slow_reader(http):
+    connection = http.connect(request(b"/flood"))
+    assert connection.recv(12) == b"HTTP/1.1 200"
+    assert read_until(http.connect(request(b"/")), b"0\r\n\r\n")  # so the flood has yielded
+    assert len(http.chunks_sent) < FLOOD_CHUNKS
+    with connection.makefile("rb") as reader:
+        assert len(reader.read(FLOOD_CHUNKS * 2**16)) == FLOOD_CHUNKS * 2**16
+
+
+def test_an_upgraded_connection_has_no_header_deadline(http, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HEADER_SECONDS", 0.3)
+    upgraded = http.connect(request(b"/", b"Connection: upgrade\r\nUpgrade: websocket\r\n"))
+    read_until(upgraded, b"\r\n\r\n")
+    assert read_until(http.connect(HALF)) == b""  # a later deadline has passed
+    upgraded.sendall(b"still here")
+    assert read_until(upgraded, b"still here") == b"still here"
 
 
 def test_headers_have_a_deadline_but_answers_do_not(http, monkeypatch):

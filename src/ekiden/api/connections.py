@@ -1,11 +1,16 @@
-"""Bounds how many HTTP connections there are, and how long one may stall."""
+"""HTTP connections: how many there may be, how long one may stall, and cheap streamed writes.
+
+This subclasses uvicorn's h11 protocol, which is not public API, so uvicorn's version is capped.
+"""
 
 import asyncio
 import logging
 import resource
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
+import h11
+from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ekiden.api.errors import ErrorResponse
@@ -30,8 +35,13 @@ class _ConnectionPool:
 
 class _Connection(H11Protocol):
     pool: _ConnectionPool
+    _upgraded = False
     _header_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.app = self._run_app
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         pool = self.pool
@@ -56,11 +66,48 @@ class _Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._stop_watching()
+
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        # Another protocol takes over the transport, so `connection_lost` will not be called here.
+        self._upgraded = True
+        self._stop_watching()
+        super().handle_websocket_upgrade(event)
+
+    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Write a stream's middle chunks straight to the transport.
+
+        h11 runs its whole state machine for each chunk, though only the last changes any state.
+        Everything else, backpressure included, still goes through uvicorn.
+        """
+        transport, flow, chunked = self.transport, self.flow, False
+
+        async def send_chunk(message: Message) -> None:
+            nonlocal chunked
+            if (
+                chunked
+                and message.get("more_body")
+                and (body := message.get("body"))
+                and not (flow.write_paused or transport.is_closing())
+            ):
+                transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+                return
+            await send(message)
+            if message["type"] == "http.response.start":
+                chunked = _is_chunked(scope, message)
+            elif not message.get("more_body"):
+                chunked = False
+
+        await self.config.loaded_app(scope, receive, send_chunk)
+
+    def _stop_watching(self) -> None:
         self.pool.idle.pop(self, None)
         for timer in filter(None, (self._header_timer, self._write_timer)):
             timer.cancel()
 
     def _watch_reads(self, started: bool) -> None:
+        if self._upgraded:
+            return
         serving = self.cycle is not None and not self.cycle.response_complete
         if self.transport.is_closing() or (serving and not self.cycle.more_body):
             self.pool.idle.pop(self, None)
@@ -84,6 +131,16 @@ class _Connection(H11Protocol):
         self.pool.idle.pop(self, None)
         self.connections.discard(self)
         self.transport.abort()  # closing would wait for the reader
+
+
+def _is_chunked(scope: Scope, start: Message) -> bool:
+    """Whether h11 is sure to have chosen chunked transfer encoding for this response."""
+    return (
+        scope["http_version"] == "1.1"
+        and scope["method"] in ("GET", "POST")
+        and start["status"] == 200
+        and all(name.lower() != b"content-length" for name, _ in start.get("headers", ()))
+    )
 
 
 class _Refused(asyncio.Protocol):
