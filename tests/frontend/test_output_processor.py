@@ -3,13 +3,15 @@
 import asyncio
 import random
 
+from msgspec.structs import replace
+
 from ekiden import SamplingParams
 from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.protocol.requests import Logprob, Output
 
 
-class Script:
+class ScriptedQueue:
     def __init__(self, reads):
         self.reads = list(reads)
         self.stopped = []
@@ -31,18 +33,18 @@ def answer(tokenizer, tokens, rng, finish="length", **params):
     reads, start = [[]], 0
     while start < len(tokens):
         part = tuple(tokens[start : start + rng.randint(1, 4)])
-        scores = tuple(Logprob(-token) for token in part)
+        logprobs = tuple(Logprob(-token) for token in part)
         ending = finish if start + len(part) == len(tokens) else None
         if reads[-1] and rng.random() < 0.5:
             reads.append([])
-        reads[-1].append(Output(job.request.id, 0, start, part, scores, ending))
+        reads[-1].append(Output(job.request.id, 0, start, part, logprobs, ending))
         start += len(part)
-    script = Script(reads)
-    generation = OutputProcessor(script, tokenizer, [job])
-    (whole,) = asyncio.run(generation.collect())
-    assert generation.completion_tokens == len(whole.tokens)
-    assert [-score.value for score in whole.logprobs] == whole.tokens
-    return whole, script
+    queue = ScriptedQueue(reads)
+    processor = OutputProcessor(queue, tokenizer, [job])
+    (whole,) = asyncio.run(processor.collect())
+    assert processor.completion_tokens == len(whole.tokens)
+    assert [-logprob.value for logprob in whole.logprobs] == whole.tokens
+    return whole, queue
 
 
 def expected_cut(tokenizer, tokens, stops, min_tokens, keep):
@@ -76,10 +78,27 @@ def test_stop_strings_cut_at_one_place_however_outputs_are_batched(tokenizer):
     assert finishes == {"stop", "length"}
 
 
+def test_single_tokens_give_the_same_answer_as_one_output(tokenizer):
+    rng = random.Random(0)
+    characters = tokenizer.encode("駅🏃é")  # in parts, which random choices leave malformed
+    for _ in range(200):
+        tokens = tuple(rng.choices([*characters, 1, rng.randrange(49152)], k=12))
+        job = prepare(tokenizer, skip_special_tokens=rng.random() < 0.5)
+        whole = Output(job.request.id, 0, 0, tokens, finish="length")
+        singles = [Output(job.request.id, 0, i, (token,)) for i, token in enumerate(tokens)]
+        singles[-1] = replace(singles[-1], finish="length")
+        (expected,), (streamed,) = (
+            asyncio.run(OutputProcessor(ScriptedQueue([outputs]), tokenizer, [job]).collect())
+            for outputs in ([whole], singles)
+        )
+        assert streamed == expected
+        assert streamed.text == tokenizer.decode(tokens, job.params.skip_special_tokens)
+
+
 def test_a_stop_string_stops_the_engine_once(tokenizer):
     tokens = tokenizer.encode("one two" + " two" * 20)
-    whole, script = answer(tokenizer, tokens, random.Random(0), stop="tw")
-    assert (whole.text, whole.stop_reason, script.stopped) == ("one ", "tw", [0])
+    whole, queue = answer(tokenizer, tokens, random.Random(0), stop="tw")
+    assert (whole.text, whole.stop_reason, queue.stopped) == ("one ", "tw", [0])
 
 
 def test_a_stop_token_is_counted_but_not_shown(tokenizer):
@@ -95,10 +114,10 @@ def test_an_answer_that_ends_inside_a_character_ends_with_a_replacement(tokenize
     assert whole.text == "a\ufffd"
 
 
-def test_no_choice_is_read_before_the_prompts_scores_have_come(tokenizer):
-    job, scores = prepare(tokenizer, n=2, prompt_logprobs=0), (Logprob(-1.0),)
+def test_no_choice_is_read_before_the_prompt_logprobs_have_come(tokenizer):
+    job, logprobs = prepare(tokenizer, n=2, prompt_logprobs=0), (Logprob(-1.0),)
     second = Output(job.request.id, 1, 0, (7,), finish="length")
-    first = Output(job.request.id, 0, 0, (8,), finish="length", prompt_logprobs=scores)
-    generation = OutputProcessor(Script([[second], [first]]), tokenizer, [job])
-    assert [delta.tokens for delta in asyncio.run(generation.read())] == [[8], [7]]
-    assert generation.prompt_logprobs == [scores]
+    first = Output(job.request.id, 0, 0, (8,), finish="length", prompt_logprobs=logprobs)
+    processor = OutputProcessor(ScriptedQueue([[second], [first]]), tokenizer, [job])
+    assert [delta.tokens for delta in asyncio.run(processor.read())] == [[8], [7]]
+    assert processor.prompt_logprobs == [logprobs]

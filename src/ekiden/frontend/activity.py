@@ -24,9 +24,9 @@ class LatencyStats:
     total: float = 0.0
     worst: float = 0.0
 
-    def add(self, seconds: float) -> None:
-        self.count += 1
-        self.total += seconds
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.count += count
+        self.total += seconds * count
         if seconds > self.worst:
             self.worst = seconds
 

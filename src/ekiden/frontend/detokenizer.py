@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from ekiden.frontend.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Holds back the bytes of a character until all of them have come."""
@@ -19,15 +17,19 @@ class Detokenizer:
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset[int]()
         if markers:
             self._skipped -= set(map(tokenizer.find_marker, markers))
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._pending = b""
 
     def add(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        return self._decoder.decode(self._tokenizer.piece(token))
+        data = self._pending + self._tokenizer.piece(token)
+        text, consumed = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[consumed:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")
 
 
 class StopStrings:

@@ -20,10 +20,19 @@ from ekiden.ipc import addresses
 from ekiden.ipc.alarm import Alarm
 from ekiden.protocol.events import Send, Warn
 from ekiden.protocol.messages import Draining, Message
-from ekiden.protocol.requests import Failed, Request
+from ekiden.protocol.requests import Exported, Failed, Output, Request
 from ekiden.protocol.status import EngineInfo, WorkerStatus
 from ekiden.protocol.tickets import Ticket
-from ekiden.router.events import Connected, Deliver, Discard, Hangup, RouterEvent, Start, Stop
+from ekiden.router.events import (
+    Connected,
+    Deliver,
+    Discard,
+    Hangup,
+    RouterCommand,
+    RouterEvent,
+    Start,
+    Stop,
+)
 from ekiden.router.router import Router, RouterConfig
 from ekiden.speech.status import StageStatus
 
@@ -183,36 +192,54 @@ class EngineClient:
             self._stepping = False
 
     def _step(self) -> None:
-        now, touched, failovers = time.monotonic(), set(), self._router.failovers
-        while self._events:
-            event = self._events.popleft()
-            self._router.handle(event, now)
-            if isinstance(event, Connected) and self._router.serves(event.info):
-                self._last_infos = [event.info]
-            if isinstance(event, Start):
-                self._metrics.start(self._router.requests[event.request.id].trace)
-            elif isinstance(event, Stop):
-                self._metrics.stopped(event.id, by_stop_string=event.choice is not None)
-                touched.add(event.id)
-        outgoing: dict[str, list[Message]] = {}
-        for command in self._router.plan(now):
-            match command:
-                case Deliver(message):
-                    self._metrics.observe(message, now)
-                    self._queues[message.id].put(message)
-                    touched.add(message.id)
-                case Send(name, sent):
-                    outgoing.setdefault(name, []).append(sent)
-                case Hangup(name):
-                    self.workers[name].hang_up("it stopped answering")
-                case Warn(text):
-                    log.warning("%s", text)
+        """Give the router every pending event, and carry out its commands."""
+        now, failovers = time.monotonic(), self._router.failovers
+        maybe_ended = self._handle_events(now)
+        if results := self._execute(self._router.plan(now)):
+            self._metrics.observe(results, now)
+        for result in results:
+            self._queues[result.id].put(result)
+            if not isinstance(result, Output) or result.finish:
+                maybe_ended.append(result.id)
         if moved := self._router.failovers - failovers:
             log.warning("Failing over %d request%s.", moved, "s" * (moved > 1))
-        for name, messages in outgoing.items():
-            self.workers[name].send(messages)
-        for name in touched:
+        for name in maybe_ended:
             if name in self._queues and name not in self._router.requests:
                 del self._queues[name]
                 self._metrics.end(name, now)
         self._alarm.set(self._router.next_deadline(), now)
+
+    def _handle_events(self, now: float) -> list[str]:
+        """Return the ids of the requests that were stopped, in whole or in part."""
+        stopped = []
+        while self._events:
+            event = self._events.popleft()
+            self._router.handle(event, now)
+            match event:
+                case Connected(info=info) if self._router.serves(info):
+                    self._last_infos = [info]
+                case Start(request):
+                    self._metrics.start(self._router.requests[request.id].trace)
+                case Stop(name, choice):
+                    self._metrics.stopped(name, by_stop_string=choice is not None)
+                    stopped.append(name)
+        return stopped
+
+    def _execute(self, commands: list[RouterCommand]) -> list[Output | Exported | Failed]:
+        """Carry out the commands for workers, and return the results for clients."""
+        results = []
+        outgoing: dict[str, list[Message]] = {}
+        for command in commands:
+            if isinstance(command, Deliver):  # one for each token, and `match` is slower
+                results.append(command.message)
+                continue
+            match command:
+                case Send(name, message):
+                    outgoing.setdefault(name, []).append(message)
+                case Hangup(name):
+                    self.workers[name].hang_up("it stopped answering")
+                case Warn(text):
+                    log.warning("%s", text)
+        for name, messages in outgoing.items():
+            self.workers[name].send(messages)
+        return results

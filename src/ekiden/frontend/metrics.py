@@ -1,11 +1,18 @@
 """Prometheus metrics: latencies as this front end saw them, and each worker's own counts."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from ekiden.frontend.activity import Activity
 from ekiden.protocol.requests import Exported, Failed, Output
@@ -18,7 +25,25 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
-@dataclass
+class _Histogram:
+    """Unlike prometheus_client's, it takes no lock and counts many equal samples in one call."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = f"ekiden_{name}_seconds", text
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, count: int = 1) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += count
+        self._sum += seconds * count
+
+    def collect(self) -> Metric:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._text, buckets, self._sum)
+
+
+@dataclass(slots=True)
 class _Timing:
     trace: RequestTrace
     last_token: dict[int, float]  # by choice
@@ -30,20 +55,16 @@ class RequestMetrics:
 
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
-        self.registry = registry = prometheus.CollectorRegistry()
         self._open: dict[str, _Timing] = {}
-        self._first, self._gap, self._whole = (
-            prometheus.Histogram(
-                f"ekiden_{name}_seconds", text, buckets=_SECONDS, registry=registry
-            )
-            for name, text in (
-                ("time_to_first_token", "From a request's arrival to its first token."),
-                ("inter_token_latency", "Between two tokens of an answer."),
-                ("e2e_request_latency", "From a served request's arrival to its end."),
-            )
+        self._first_token = _Histogram(
+            "time_to_first_token", "From a request's arrival to its first token."
+        )
+        self._inter_token = _Histogram("inter_token_latency", "Between two tokens of an answer.")
+        self._end_to_end = _Histogram(
+            "e2e_request_latency", "From a served request's arrival to its end."
         )
         self._requests = prometheus.Counter(
-            "ekiden_requests", "Requests that have ended.", ["outcome"], registry=registry
+            "ekiden_requests", "Requests that have ended.", ["outcome"], registry=None
         )
         for outcome in ("served", "aborted", "failed", "overloaded"):
             self._requests.labels(outcome)
@@ -52,30 +73,36 @@ class RequestMetrics:
         self._open[trace.id] = _Timing(trace, {})
         self.activity.begin(trace)
 
-    def observe(self, message: Output | Exported | Failed, now: float) -> None:
-        timing = self._open[message.id]
-        trace = timing.trace
-        if isinstance(message, Output):
-            second = self.activity.second(now)
-            second.output_tokens += len(message.tokens)
-            trace.output_tokens += len(message.tokens)
-            if not timing.last_token:
-                trace.first_token, trace.cached_tokens = now, message.cached_tokens
+    def observe(self, results: Iterable[Output | Exported | Failed], now: float) -> None:
+        second = self.activity.second(now)
+        # Streams in one batch mostly had their last token together too, so their gaps are equal.
+        gaps: dict[float, int] = {}
+        for result in results:
+            timing = self._open[result.id]
+            trace = timing.trace
+            if isinstance(result, Output):
+                num_tokens = len(result.tokens)
+                second.output_tokens += num_tokens
+                trace.output_tokens += num_tokens
+                if (last := timing.last_token.get(result.choice)) is not None:
+                    gaps[last] = gaps.get(last, 0) + 1
+                elif not timing.last_token:
+                    trace.first_token, trace.cached_tokens = now, result.cached_tokens
+                    second.prompt_tokens += trace.prompt_tokens
+                    second.first_token.add(now - trace.started)
+                    self._first_token.observe(now - trace.started)
+                timing.last_token[result.choice] = now
+                if result.finish:
+                    timing.outcome = "served"
+            elif isinstance(result, Exported):
+                trace.cached_tokens = result.cached_tokens
                 second.prompt_tokens += trace.prompt_tokens
-                second.first_token.add(now - trace.started)
-                self._first.observe(now - trace.started)
-            elif message.choice in timing.last_token:
-                gap = now - timing.last_token[message.choice]
-                second.gap.add(gap)
-                self._gap.observe(gap)
-            timing.last_token[message.choice] = now
-        if isinstance(message, Exported):
-            trace.cached_tokens = message.cached_tokens
-            self.activity.second(now).prompt_tokens += trace.prompt_tokens
-        if isinstance(message, Failed):
-            timing.outcome = "failed"
-        elif isinstance(message, Exported) or message.finish:
-            timing.outcome = "served"
+                timing.outcome = "served"
+            else:
+                timing.outcome = "failed"
+        for last, count in gaps.items():
+            second.gap.add(now - last, count)
+            self._inter_token.observe(now - last, count)
 
     def stopped(self, request: str, by_stop_string: bool) -> None:
         if timing := self._open.get(request):
@@ -86,11 +113,16 @@ class RequestMetrics:
         self._requests.labels(timing.outcome).inc()
         self.activity.end(timing.trace, timing.outcome, now)
         if timing.outcome == "served":
-            self._whole.observe(now - timing.trace.started)
+            self._end_to_end.observe(now - timing.trace.started)
 
     def refuse(self, count: int, now: float) -> None:
         self.activity.second(now).outcomes["refused"] += count
         self._requests.labels("overloaded").inc(count)
+
+    def collect(self) -> Iterator[Metric]:
+        for histogram in (self._first_token, self._inter_token, self._end_to_end):
+            yield histogram.collect()
+        yield from self._requests.collect()
 
 
 @dataclass(frozen=True)
@@ -118,7 +150,7 @@ class Scrape:
             yield family
 
     def _ours(self) -> Iterator[Metric]:
-        yield from self.requests.registry.collect()
+        yield from self.requests.collect()
         yield GaugeMetricFamily(
             "ekiden_requests_in_progress", "Queued or running.", self.in_progress
         )

@@ -1,4 +1,4 @@
-"""Follows submitted jobs, and turns the engines' outputs into pieces of text."""
+"""Turns the engines' outputs into text deltas: detokenizing, stop strings and tool parsing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from ekiden.frontend.input_processor import ProcessedRequest
 from ekiden.frontend.output_queue import OutputQueue
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.frontend.tool_parser import CallPart, ToolParser
-from ekiden.protocol.requests import Export, Exported, Finish, Logprob, Output
+from ekiden.protocol.requests import Exported, Finish, Generate, Logprob, Output
 from ekiden.protocol.tickets import Ticket
 
 
 @dataclass(slots=True)
 class Delta:
-    """The next part of one answer. Joined, an answer's deltas are one delta too."""
+    """The next part of one answer. `extend` joins an answer's deltas into one."""
 
-    job: int
+    job: int  # the index of its request in `OutputProcessor.jobs`
     choice: int
     first: bool
     text: str = ""
@@ -28,7 +28,7 @@ class Delta:
     # In chat, these are taken out of `text`.
     reasoning: str = ""
     calls: list[CallPart] = field(default_factory=list)
-    called: bool = False  # the answer has ended, with whole calls
+    called: bool = False  # the answer has ended with complete tool calls
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -48,61 +48,70 @@ class Delta:
 class ChoiceState:
     """One choice. It goes token by token, so the way outputs were batched changes nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, job: ProcessedRequest, place: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: ProcessedRequest, index: int) -> None:
+        self.index = index
         self._params = params = job.params
-        self._job = place
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, job.shape.markers)
-        self._splitter = ToolParser(job.shape) if job.shape.markers else None
+        self._tool_parser = ToolParser(job.shape) if job.shape.markers else None
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self._tokens = self._characters = 0
+        self._text_only = not params.stop and params.logprobs is None and params.max_tokens != 0
+        self._num_tokens = self._num_characters = 0
         self._started = self.finished = False
 
-    def take(self, output: Output) -> Delta:
-        delta = Delta(self._job, output.choice, first=not self._started)
-        self._started = True
-        if self._params.max_tokens == 0:
-            delta.finish = "length"
+    def process(self, output: Output) -> Delta:
+        first, self._started = not self._started, True
+        if self._text_only and len(output.tokens) == 1 and output.finish is None:
+            # The usual decode step, which has no stop condition to check.
+            (token,), offset = output.tokens, self._num_characters
+            text = self._detokenizer.add(token)
+            self._num_tokens += 1
+            self._num_characters += len(text)
+            delta = Delta(self.index, output.choice, first, text, [token], [offset])
         else:
-            self._take_tokens(output, delta)
-        self.finished = delta.finish is not None
-        if self._splitter is not None:
-            parts = self._splitter.add(delta.text, last=self.finished)
+            delta = Delta(self.index, output.choice, first)
+            if self._params.max_tokens == 0:
+                delta.finish = "length"
+            else:
+                self._add_tokens(output, delta)
+            self.finished = delta.finish is not None
+        if self._tool_parser is not None:
+            parts = self._tool_parser.add(delta.text, last=self.finished)
             delta.reasoning, delta.text, delta.calls = parts.reasoning, parts.content, parts.calls
-            delta.called = delta.finish == "stop" and self._splitter.called
+            delta.called = delta.finish == "stop" and self._tool_parser.called
         return delta
 
-    def _take_tokens(self, output: Output, delta: Delta) -> None:
+    def _add_tokens(self, output: Output, delta: Delta) -> None:
         params = self._params
         stop_token_at = len(output.tokens) - 1 if output.finish == "stop" else None
         for index, token in enumerate(output.tokens):
-            self._tokens += 1
+            self._num_tokens += 1
             delta.tokens.append(token)
-            delta.offsets.append(self._characters)
+            delta.offsets.append(self._num_characters)
             if index == stop_token_at and token in (params.stop_token_ids or ()):
                 delta.stop_reason = token
             if index != stop_token_at or params.include_stop_str_in_output:
-                self._write(self._detokenizer.add(token), delta)
+                self._add_text(self._detokenizer.add(token), delta)
             if self._stops.matched is not None:
                 break
         if params.logprobs is not None:
             delta.logprobs += output.logprobs[: len(delta.tokens)]
         if output.finish is not None and self._stops.matched is None:
-            self._write(self._detokenizer.flush(), delta)
+            self._add_text(self._detokenizer.flush(), delta)
             delta.text += self._stops.flush()
             delta.finish = output.finish
         if self._stops.matched is not None:
             delta.finish, delta.stop_reason = "stop", self._stops.matched
 
-    def _write(self, text: str, delta: Delta) -> None:
-        self._characters += len(text)
-        delta.text += self._stops.add(text, may_stop=self._tokens > self._params.min_tokens)
+    def _add_text(self, text: str, delta: Delta) -> None:
+        self._num_characters += len(text)
+        delta.text += self._stops.add(text, may_stop=self._num_tokens > self._params.min_tokens)
 
 
 class OutputProcessor:
-    """The answers to some jobs, as they come. Close it to abort whatever still runs."""
+    """The answers to some requests, as they come. Close it to abort whatever still runs."""
 
     def __init__(
-        self, stream: OutputQueue, tokenizer: Tokenizer, jobs: Sequence[ProcessedRequest]
+        self, queue: OutputQueue, tokenizer: Tokenizer, jobs: Sequence[ProcessedRequest]
     ) -> None:
         self.jobs = jobs
         self.completion_tokens = 0
@@ -111,18 +120,17 @@ class OutputProcessor:
         self.prompt_logprobs: list[Sequence[Logprob]] = [()] * len(jobs)
         self.tickets: list[Ticket | None] = [None] * len(jobs)
 
-        self._stream = stream
-        self._places = {job.request.id: place for place, job in enumerate(jobs)}
-        self._answers = [
-            [ChoiceState(tokenizer, job, place) for _ in range(job.params.n)]
-            for place, job in enumerate(jobs)
-        ]
+        self._queue = queue
+        self._choices = {
+            job.request.id: [ChoiceState(tokenizer, job, index) for _ in range(job.params.n)]
+            for index, job in enumerate(jobs)
+        }
         self._unfinished = sum(job.params.n for job in jobs)
-        # A prompt's scores come with its first choice, which the other choices may overtake.
-        self._early: dict[int, list[Output]] = {
-            place: []
-            for place, job in enumerate(jobs)
-            if not isinstance(job.request.goal, Export) and job.request.goal.prompt_logprobs
+        # Prompt log probabilities come with choice 0, so other choices are held until then.
+        self._held: dict[str, list[Output]] = {
+            job.request.id: []
+            for job in jobs
+            if isinstance(job.request.goal, Generate) and job.request.goal.prompt_logprobs
         }
 
     @property
@@ -132,13 +140,18 @@ class OutputProcessor:
     async def read(self) -> list[Delta]:
         """All that is waiting: at least one delta, or none once every answer has finished."""
         deltas: list[Delta] = []
-        while not deltas and not self.finished and (events := await self._stream.read()):
-            for event in events:
-                place = self._places[event.id]
-                if isinstance(event, Exported):
-                    deltas += self._take_export(place, event)
+        while not deltas and self._unfinished and (results := await self._queue.read()):
+            for result in results:
+                if not isinstance(result, Output):
+                    deltas += self._process_export(result)
+                elif result.id not in self._held:
+                    self._process(result, deltas)
+                elif result.choice != 0:
+                    self._held[result.id].append(result)
                 else:
-                    deltas += self._take_outputs(place, self._in_order(place, event))
+                    self.prompt_logprobs[self._choices[result.id][0].index] = result.prompt_logprobs
+                    for output in (result, *self._held.pop(result.id)):
+                        self._process(output, deltas)
         return deltas
 
     async def collect(self) -> list[Delta]:
@@ -153,38 +166,27 @@ class OutputProcessor:
         return [answers[key] for key in sorted(answers)]
 
     def close(self) -> None:
-        self._stream.close()
+        self._queue.close()
 
-    def _in_order(self, place: int, output: Output) -> list[Output]:
-        if place not in self._early:
-            return [output]
-        if output.choice != 0:
-            self._early[place].append(output)
-            return []
-        self.prompt_logprobs[place] = output.prompt_logprobs
-        return [output, *self._early.pop(place)]
+    def _process(self, output: Output, deltas: list[Delta]) -> None:
+        choice = self._choices[output.id][output.choice]
+        if choice.finished:  # the engine ran on past a stop string
+            return
+        if output.position == 0 and output.choice == 0:
+            self.cached_tokens[choice.index] = output.cached_tokens
+        deltas.append(delta := choice.process(output))
+        self.completion_tokens += len(delta.tokens)
+        if choice.finished:
+            self._unfinished -= 1
+            if output.finish is None:
+                self._queue.stop(output.id, output.choice)
 
-    def _take_outputs(self, place: int, outputs: list[Output]) -> list[Delta]:
-        deltas = []
-        for output in outputs:
-            answer = self._answers[place][output.choice]
-            if answer.finished:  # the engine ran on past a stop string
-                continue
-            if output.choice == 0 and output.position == 0:
-                self.cached_tokens[place] = output.cached_tokens
-            deltas.append(delta := answer.take(output))
-            self.completion_tokens += len(delta.tokens)
-            if answer.finished:
-                self._unfinished -= 1
-                if output.finish is None:
-                    self._stream.stop(output.id, output.choice)
-        return deltas
-
-    def _take_export(self, place: int, exported: Exported) -> list[Delta]:
+    def _process_export(self, exported: Exported) -> list[Delta]:
         if not exported.final:
             return []
-        self.tickets[place] = exported.ticket
-        self.cached_tokens[place] = exported.cached_tokens
-        choices = range(self.jobs[place].params.n)
+        choices = self._choices[exported.id]
+        index = choices[0].index
+        self.tickets[index] = exported.ticket
+        self.cached_tokens[index] = exported.cached_tokens
         self._unfinished -= len(choices)
-        return [Delta(place, choice, first=True, finish="length") for choice in choices]
+        return [Delta(index, choice, first=True, finish="length") for choice in range(len(choices))]

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import assert_never
 
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
-from ekiden.protocol.requests import Exported, Failed, Generate, Output, Request
+from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
 from ekiden.router.events import Discard, Pause, RouterEvent, Stop
 
 MAX_UNREAD_OUTPUTS = 1024  # beyond this, generation stops until the reader catches up
@@ -17,26 +18,27 @@ _ERRORS: dict[str, type[EkidenError]] = {
 
 
 class OutputQueue:
+    """It has one reader."""
+
     def __init__(self, requests: Sequence[Request], post: Callable[[RouterEvent], None]) -> None:
         self._post = post
-        self._open = {
-            request.id: set(request.goal.choices) if isinstance(request.goal, Generate) else {0}
-            for request in requests
-        }
+        self._open = {request.id: _choices(request) for request in requests}
         self._unread: list[Output | Exported] = []
         self._failure: Failed | None = None
         self._paused = False
-        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None  # cheaper for each token than an Event
 
     async def read(self) -> list[Output | Exported]:
         """All that is waiting, in order; nothing once every request has ended."""
         while not self._unread and self._open and self._failure is None:
-            self._changed.clear()
-            await self._changed.wait()
+            self._waiter = waiter = self._loop.create_future()
+            await waiter
         if not self._unread and self._failure is not None:
             raise _ERRORS[self._failure.cause](self._failure.message)
         unread, self._unread = self._unread, []
-        self._set_paused(False)
+        if self._paused:
+            self._set_paused(False)
         return unread
 
     def stop(self, request_id: str, choice: int) -> None:
@@ -60,22 +62,27 @@ class OutputQueue:
     def put(self, message: Output | Exported | Failed) -> None:
         if message.id not in self._open:
             return
-        self._changed.set()
-        if isinstance(message, Failed):
+        self._wake()
+        if isinstance(message, Output):
+            if message.finish:
+                self._end(message.id, message.choice)
+        elif isinstance(message, Exported):
+            self._end(message.id, 0)
+        else:
             self._failure = message
             self._abort()
             return
         self._unread.append(message)
-        if isinstance(message, Exported):
-            self._end(message.id, 0)
-        elif message.finish:
-            self._end(message.id, message.choice)
-        if len(self._unread) >= MAX_UNREAD_OUTPUTS:
+        if len(self._unread) >= MAX_UNREAD_OUTPUTS and not self._paused:
             self._set_paused(True)
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _abort(self) -> None:
         requests, self._open = self._open, {}
-        self._changed.set()
+        self._wake()
         for request_id in requests:
             self._post(Stop(request_id))
 
@@ -84,10 +91,19 @@ class OutputQueue:
         choices.discard(choice)
         if not choices:
             self._open.pop(request_id, None)
-        self._changed.set()
+        self._wake()
 
     def _set_paused(self, paused: bool) -> None:
-        if paused != self._paused:
-            self._paused = paused
-            for request_id in list(self._open):
-                self._post(Pause(request_id, paused))
+        self._paused = paused
+        for request_id in list(self._open):
+            self._post(Pause(request_id, paused))
+
+
+def _choices(request: Request) -> set[int]:
+    match request.goal:
+        case Generate(choices=choices):
+            return set(choices)
+        case Export():
+            return {0}
+        case _:
+            assert_never(request.goal)

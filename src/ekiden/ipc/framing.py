@@ -1,5 +1,6 @@
 """Messages as bytes: a four-byte length, then MessagePack."""
 
+import struct
 from collections.abc import Iterable
 
 import msgspec
@@ -8,6 +9,7 @@ from ekiden.protocol.messages import Message
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
+_read_length = struct.Struct(">I").unpack_from
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
@@ -23,13 +25,13 @@ def encode(messages: Iterable[Message]) -> bytes:
 
 def take_messages(buffer: bytearray) -> list[Message]:
     """Remove and return the whole messages at the start of `buffer`."""
-    messages, start = [], 0
-    while len(buffer) - start >= 4:
-        size = int.from_bytes(buffer[start : start + 4], "big")
+    messages, start, available = [], 0, len(buffer)
+    while available - start >= 4:
+        (size,) = _read_length(buffer, start)
         if size > MAX_MESSAGE_BYTES:
             raise FramingError(f"it sent a message of {size:,} bytes")
         end = start + 4 + size
-        if end > len(buffer):
+        if end > available:
             break
         try:
             messages.append(_decoder.decode(buffer[start + 4 : end]))
