@@ -85,9 +85,7 @@ class ApiServer:
 
     def _stop(self, serving: asyncio.Task[None], grace_seconds: float) -> None:
         def cancel() -> None:
-            if (
-                not serving.cancelling()
-            ):  # a second time would interrupt the stopping of the workers
+            if not serving.cancelling():  # a second cancel would interrupt the workers' shutdown
                 serving.cancel()
 
         self._http.should_exit = True

@@ -4,23 +4,22 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Self
+from typing import Self, assert_never
 
 from msgspec.structs import replace
 
 from ekiden.config.options import Options
-from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.frontend.activity import Activity
 from ekiden.frontend.metrics import RequestMetrics, Scrape
-from ekiden.frontend.output_queue import OutputQueue
 from ekiden.frontend.worker_link import WorkerLink
 from ekiden.ipc import addresses
 from ekiden.ipc.alarm import Alarm
 from ekiden.protocol.events import Send, Warn
 from ekiden.protocol.messages import Draining, Message
-from ekiden.protocol.requests import Exported, Failed, Output, Request
+from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
 from ekiden.protocol.status import EngineInfo, WorkerStatus
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import (
@@ -28,6 +27,7 @@ from ekiden.router.events import (
     Deliver,
     Discard,
     Hangup,
+    Pause,
     RouterCommand,
     RouterEvent,
     Start,
@@ -38,6 +38,13 @@ from ekiden.speech.status import StageStatus
 
 DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
 DRAIN_POLL_SECONDS = 0.1
+MAX_UNREAD_OUTPUTS = 1024  # beyond this, generation stops until the reader catches up
+
+_ERRORS: dict[str, type[EkidenError]] = {
+    "invalid": InvalidRequestError,
+    "overloaded": OverloadedError,
+    "unavailable": UnavailableError,
+}
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +119,7 @@ class EngineClient:
         )
         return addresses.split(address)[1] if address else None
 
-    def submit(self, requests: Sequence[Request]) -> OutputQueue:
+    def submit(self, requests: Sequence[Request]) -> "OutputQueue":
         """Start all of the requests, or none."""
         limit = self._options.scheduler.max_queued_requests
         if not self._tasks:
@@ -243,3 +250,95 @@ class EngineClient:
         for name, messages in outgoing.items():
             self.workers[name].send(messages)
         return results
+
+
+class OutputQueue:
+    """The results of one `submit`, waiting for their one reader."""
+
+    def __init__(self, requests: Sequence[Request], post: Callable[[RouterEvent], None]) -> None:
+        self._post = post
+        self._open = {request.id: _choices(request) for request in requests}
+        self._unread: list[Output | Exported] = []
+        self._failure: Failed | None = None
+        self._paused = False
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None  # cheaper for each token than an Event
+
+    async def read(self) -> list[Output | Exported]:
+        """All that is waiting, in order; nothing once every request has ended."""
+        while not self._unread and self._open and self._failure is None:
+            self._waiter = waiter = self._loop.create_future()
+            await waiter
+        if not self._unread and self._failure is not None:
+            raise _ERRORS[self._failure.cause](self._failure.message)
+        unread, self._unread = self._unread, []
+        if self._paused:
+            self._set_paused(False)
+        return unread
+
+    def stop(self, request_id: str, choice: int) -> None:
+        """End one choice. Nothing more of it is read."""
+        self._unread = [
+            item
+            for item in self._unread
+            if not (isinstance(item, Output) and (item.id, item.choice) == (request_id, choice))
+        ]
+        self._end(request_id, choice)
+        self._post(Stop(request_id, choice))
+
+    def close(self) -> None:
+        """Abort whatever still runs, and release the tickets that nobody will read."""
+        unread, self._unread = self._unread, []
+        for item in unread:
+            if isinstance(item, Exported) and item.ticket:
+                self._post(Discard(item.ticket))
+        self._abort()
+
+    def put(self, message: Output | Exported | Failed) -> None:
+        if message.id not in self._open:
+            return
+        self._wake()
+        if isinstance(message, Output):
+            if message.finish:
+                self._end(message.id, message.choice)
+        elif isinstance(message, Exported):
+            self._end(message.id, 0)
+        else:
+            self._failure = message
+            self._abort()
+            return
+        self._unread.append(message)
+        if len(self._unread) >= MAX_UNREAD_OUTPUTS and not self._paused:
+            self._set_paused(True)
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _abort(self) -> None:
+        requests, self._open = self._open, {}
+        self._wake()
+        for request_id in requests:
+            self._post(Stop(request_id))
+
+    def _end(self, request_id: str, choice: int) -> None:
+        choices = self._open.get(request_id, set())
+        choices.discard(choice)
+        if not choices:
+            self._open.pop(request_id, None)
+        self._wake()
+
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        for request_id in list(self._open):
+            self._post(Pause(request_id, paused))
+
+
+def _choices(request: Request) -> set[int]:
+    match request.goal:
+        case Generate(choices=choices):
+            return set(choices)
+        case Export():
+            return {0}
+        case _:
+            assert_never(request.goal)

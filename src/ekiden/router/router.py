@@ -99,7 +99,7 @@ class Router:
             self._retry_parked = False
             for state in list(self._parked):
                 self._dispatch(state)
-        # Whatever outlives the last request would be stranded.
+        # With no request left, no attempt may be left either: nothing would ever end it.
         assert self.requests or not (self._attempts or self._parked or self._isolated)
         commands = self._commands.copy()
         self._commands.clear()  # in place, since the registry appends to it too
