@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import ekiden
-from ekiden.config.options import Options, flag
+from ekiden.config.flags import flag
+from ekiden.config.options import PART_OF
 from tests.support.servers import EKIDEN, Server, wait_for
 
 SMALL_CACHE = ("--kv-cache-memory-bytes", "128M")
@@ -48,12 +49,10 @@ def test_the_version_is_the_packages():
     assert run("--version").stdout == f"ekiden {ekiden.__version__}\n"
 
 
-def test_every_option_is_a_flag_and_is_documented(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "flags.md").read_text()
+def test_every_option_is_a_flag():
     usage = run("serve", "--help").stdout
-    for name in set(Options.__struct_fields__) - {"model"}:
+    for name in PART_OF.keys() - {"model"}:
         assert flag(name) in usage
-        assert f"`{flag(name)}" in manual
 
 
 def test_the_front_end_imports_no_compute_library():

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from ekiden.backends.cuda import gpus
-from ekiden.cluster.resources import choose_device, resolve, spread
+from ekiden.cluster.resources import assign_gpus, choose_device, resolve
 from ekiden.config.options import make_options
 from ekiden.errors import EkidenError
 from tests.support.servers import EKIDEN
@@ -91,7 +91,8 @@ def test_auto_with_no_gpu_is_the_cpu_and_imports_no_pytorch(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = (
         "import sys, ekiden.engine.startup, ekiden.cluster.resources as r;"
-        "print(r.choose_device(r.Options()).model.device, {'torch', 'triton'} & set(sys.modules))"
+        "options = r.choose_device(r.EngineOptions());"
+        "print(options.model.device, {'torch', 'triton'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("cpu set()\n", "")
@@ -147,5 +148,5 @@ def test_engines_take_the_visible_gpus_in_turn_and_share_each_equally(machine, m
     driver = machine((8, 80 * GIB), (7, 16 * GIB), (9, 10 * GIB))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-old,2")
     large, small = (int(size * GIB * gpus.MEMORY_SHARE) for size in (40, 10))
-    assert spread(make_options(device="cuda"), 3) == [("5", large), ("2", small), ("5", large)]
+    assert assign_gpus(make_options(device="cuda"), 3) == [("5", large), ("2", small), ("5", large)]
     assert not driver.retained

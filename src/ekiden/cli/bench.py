@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ekiden.bench.workloads import WORKLOADS, Workload
-from ekiden.config.options import flag
+from ekiden.config.flags import flag
 from ekiden.errors import EkidenError
 
 DEFAULT_PROMPTS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 50, 256, 64

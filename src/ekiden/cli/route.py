@@ -3,7 +3,7 @@
 import argparse
 
 from ekiden.cli.flags import add_flags, read_options
-from ekiden.cli.startup import Host, say
+from ekiden.cli.startup import ServerRunner, say
 
 EXAMPLES = """examples:
   ekiden serve --role prefill --port 8100
@@ -44,10 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     urls = {"prefill": arguments.prefill_urls, "decode": arguments.decode_urls}
     options = read_options(arguments, **{role: len(group) for role, group in urls.items()})
-    host = Host(options)
+    runner = ServerRunner(options)
 
     from ekiden.cluster.remote import attach
 
-    say("Routing starts as soon as a decoder answers.")
-    host.serve(attach(options, urls))
+    say("Routing starts as soon as a decode worker answers.")
+    runner.serve(attach(options, urls))
     return 0

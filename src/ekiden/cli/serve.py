@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from ekiden.cli.flags import FIELDS, add_flags, read_options
-from ekiden.cli.startup import Host, say
+from ekiden.cli.startup import ServerRunner, say
 from ekiden.config.options import DEFAULT_MODEL, Options
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
-    host = Host(options)
-    host.serve(_open_frontend(options))
+    runner = ServerRunner(options)
+    runner.serve(_open_frontend(options))
     return 0
 
 
@@ -44,12 +44,12 @@ def _open_frontend(options: Options) -> "AbstractAsyncContextManager[AsyncLLM]":
     deployment = prepare(options)
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator["AsyncLLM"]:
+    async def announced() -> AsyncIterator["AsyncLLM"]:
         say(f"Starting {options.model.model} on {_describe_workers(options)}.")
         async with deployment as frontend:
             yield frontend
 
-    return opening()
+    return announced()
 
 
 def _describe_workers(options: Options) -> str:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Host:
+class ServerRunner:
     """Make this first: it takes the port before any slow import or download."""
 
     def __init__(self, options: Options) -> None:
@@ -33,16 +33,16 @@ class Host:
         self._listener = listen(options.network.host, options.server.port)
         self._url = url_of(self._listener)
 
-    def serve(self, opening: "AbstractAsyncContextManager[AsyncLLM]") -> None:
-        """Serve the front end that `opening` yields, until Ctrl-C or SIGTERM."""
+    def serve(self, deployment: "AbstractAsyncContextManager[AsyncLLM]") -> None:
+        """Serve the front end that `deployment` yields, until Ctrl-C or SIGTERM."""
         import uvloop
 
         from ekiden.api.server import ApiServer
 
         _log_to_stderr()
-        service = ApiServer(self._listener, self._options)
+        server = ApiServer(self._listener, self._options)
         try:
-            uvloop.run(service.run(opening, self._announce))
+            uvloop.run(server.run(deployment, self._announce))
         finally:
             for number in _STOP_SIGNALS:  # an impatient second Ctrl-C must not print a traceback
                 signal.signal(number, signal.SIG_IGN)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ekiden.config.options import flag
+from ekiden.config.flags import flag
 from ekiden.errors import EkidenError
 from ekiden.http_client import Endpoint, printable
 

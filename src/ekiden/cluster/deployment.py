@@ -1,4 +1,4 @@
-"""The way from options to a running front end, wherever its workers are to run."""
+"""Turns options into a running front end, with its workers on this host or on Ray."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -14,7 +14,7 @@ from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.kv_transfer import registry
 from ekiden.kv_transfer.stores import urls
 from ekiden.models.loader.hub import fetch
-from ekiden.speech.deployment import leave_cores, plan_stage, run_speech
+from ekiden.speech.deployment import plan_stage, reserve_stage_cores, run_speech
 from ekiden.speech.messages import StageSetup
 
 
@@ -22,16 +22,17 @@ def prepare(options: Options) -> AbstractAsyncContextManager[AsyncLLM]:
     """Do what blocks, such as a download. Entering the result starts the workers."""
     if options.cluster.ray_address is not None:
         extras.require("ray", "ray")
-        for (
-            url
-        ) in options.transfer.kv_store:  # the nodes check the rest, as this host may run no engine
+        # The nodes check the rest, as this host may run no engine.
+        for url in options.transfer.kv_store:
             urls.check(url)
         return _with_speech(launcher.deploy(options), plan_stage(options, usable_cores()), options)
     registry.check(options.transfer.connector, options.transfer.kv_store)
     options = choose_device(options)  # before a download that could be for nothing
     stage = plan_stage(options, usable_cores())
     folder = fetch(options.model.model)
-    workers = local.deploy(leave_cores(options, stage, usable_cores()), folder, Tokenizer(folder))
+    workers = local.deploy(
+        reserve_stage_cores(options, stage, usable_cores()), folder, Tokenizer(folder)
+    )
     return _with_speech(workers, stage, options)
 
 

@@ -1,33 +1,68 @@
-"""A deployment on this host: a front end's fleet, and the engine processes behind it."""
+"""A deployment on this host: engine processes, and a front end over them."""
 
 import asyncio
+import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from ekiden.cluster.child import Child
-from ekiden.cluster.resources import resolve, spread
-from ekiden.cluster.supervisor import plan_members, supervise
+from ekiden.cluster.resources import assign_gpus, resolve
+from ekiden.cluster.supervisor import plan_workers, supervise
 from ekiden.config.options import Options
-from ekiden.engine.launch import Launch
+from ekiden.engine.launch import Launch, Launched
 from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.ipc import addresses
+from ekiden.ipc.child_process import ChildProcess
 from ekiden.ipc.keys import cluster_key
+
+SAVE_SECONDS = 3.0  # a little over what an engine allows itself for its pending saves
 
 
 @asynccontextmanager
 async def deploy(options: Options, folder: Path, tokenizer: Tokenizer) -> AsyncIterator[AsyncLLM]:
-    """Start the engines, yield once all are healthy, and leave none behind."""
-    key = cluster_key()
-    shared = resolve(options, folder, options.engines)
-    children = {
-        member: Child(Launch(member.name, str(folder), member.options, key, *gpu))
-        for member, gpu in zip(plan_members(shared), spread(shared, options.engines), strict=True)
+    """Start the engines, yield once all are healthy, and stop them all on the way out."""
+    key, count = cluster_key(), options.cluster.num_engines
+    resolved = resolve(options.for_engine(), folder, count)
+    engines = {
+        worker: LocalEngine(Launch(worker.name, str(folder), worker.options, key, *gpu))
+        for worker, gpu in zip(plan_workers(resolved), assign_gpus(resolved, count), strict=True)
     }
+    name = options.model.served_model_name or options.model.model
     try:
-        async with supervise(children, options, key) as engine_client:
-            yield AsyncLLM(
-                options.model.served_model_name or options.model.model, engine_client, tokenizer
-            )
+        async with supervise(engines, options, key) as engine_client:
+            yield AsyncLLM(name, engine_client, tokenizer)
     finally:
-        await asyncio.gather(*(child.stop() for child in children.values()))
+        await asyncio.gather(*(engine.stop() for engine in engines.values()))
+
+
+class LocalEngine:
+    """An `EngineHandle` whose engine is a child of this process."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._process = ChildProcess[Launch, Launched](launch.name, "ekiden.engine", Launched)
+        self._listening = False
+
+    async def start(self) -> str:
+        self._listening = False
+        launched = await self._process.start(self._launch)
+        self._listening = True
+        host = addresses.from_this_host(self._launch.options.network.host)
+        return addresses.join(host, launched.port)
+
+    async def wait(self) -> str:
+        return await self._process.wait()
+
+    async def kill(self) -> None:
+        await self._process.stop()
+
+    async def stop(self) -> None:
+        """Like `kill`, but an engine with a KV store first gets a moment to finish its saves."""
+        try:
+            if self._listening and self._launch.options.transfer.kv_store:
+                self._process.send_signal(signal.SIGINT)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.wait(), SAVE_SECONDS)
+        finally:
+            await self.kill()

@@ -23,10 +23,10 @@ from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 
 @asynccontextmanager
 async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIterator[AsyncLLM]:
-    """Yield once a decoder has been reached. `urls` has the workers of each role."""
+    """Yield once a decode worker has been reached. `urls` has the workers of each role."""
     parsed = {role: list(map(_parse, texts)) for role, texts in urls.items()}
-    everyone = [url for group in parsed.values() for url in group]
-    if repeated := next((url for url in everyone if everyone.count(url) > 1), None):
+    all_urls = [url for group in parsed.values() for url in group]
+    if repeated := next((url for url in all_urls if all_urls.count(url) > 1), None):
         raise EkidenError(f"The worker {repeated} is listed twice. Give each one role.")
     async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, trust_env=False) as http:
         workers = [
@@ -35,10 +35,10 @@ async def attach(options: Options, urls: Mapping[str, Sequence[str]]) -> AsyncIt
             for number, url in enumerate(group)
         ]
         async with EngineClient(workers, options, cluster_key()) as engine_client:
-            yield await borrow_tokenizer(options, engine_client)
+            yield await frontend_without_model(options, engine_client)
 
 
-async def borrow_tokenizer(options: Options, engine_client: EngineClient) -> AsyncLLM:
+async def frontend_without_model(options: Options, engine_client: EngineClient) -> AsyncLLM:
     """A front end for a host that need not have the model: the tokenizer comes from a worker."""
     model = await _describe_model(engine_client)
     with tempfile.TemporaryDirectory(prefix="ekiden-") as folder:
@@ -73,7 +73,7 @@ async def _locate(http: httpx.AsyncClient, url: httpx.URL) -> str:
 
 
 async def _describe_model(engine_client: EngineClient) -> ModelFiles:
-    """Ask a decoder, since the first decoder to be reached decides which model is served."""
+    """Ask a decode worker, since the first to be reached decides which model is served."""
     while True:
         for worker in engine_client.workers.values():
             if (

@@ -5,12 +5,15 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from ekiden.backends.cuda import gpus
-from ekiden.config.options import Options
+from ekiden.config.options import EngineOptions
 from ekiden.errors import EkidenError
+
+OptionsT = TypeVar("OptionsT", bound=EngineOptions)
 
 CACHE_SHARE = 0.25  # of the memory that the weights leave free, for all engines together
 MIN_CACHE_BYTES = 64 * 2**20
@@ -20,24 +23,24 @@ _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 log = logging.getLogger(__name__)
 
 
-def resolve(options: Options, folder: Path, engines: int) -> Options:
-    """Fill in the device, threads and cache size of each engine, where the user left them open."""
+def resolve(options: EngineOptions, folder: Path, engines: int) -> EngineOptions:
+    """Fill in the device, threads and KV cache size of each engine, unless the user set them."""
     options = choose_device(options)
     options = options.updated(threads=options.model.threads or max(usable_cores() // engines, 1))
-    if options.model.device == "cuda":  # the engine sizes its cache, once it has measured a step
+    if options.model.device == "cuda":  # the engine sizes its KV cache after a trial step
         return options
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
     cache = max(int((free_memory() - weights) * CACHE_SHARE / engines), MIN_CACHE_BYTES)
     return options.updated(kv_cache_memory_bytes=options.cache.kv_cache_memory_bytes or cache)
 
 
-def choose_device(options: Options) -> Options:
-    """Settle `auto`, or raise if `cuda` was asked for and cannot run on this host."""
+def choose_device(options: OptionsT) -> OptionsT:
+    """Resolve `auto`, or raise if `cuda` was asked for and cannot run on this host."""
     if options.model.device == "cuda":
         gpus.require()
     if options.model.device != "auto":
         return options
-    if not options.may_use_gpu or gpus.interpreted() or not gpus.usable():
+    if not options.model.may_use_gpu or gpus.interpreted() or not gpus.usable():
         return options.updated(device="cpu")
     try:
         gpus.require()
@@ -48,7 +51,7 @@ def choose_device(options: Options) -> Options:
     return options.updated(device="cuda")
 
 
-def spread(options: Options, engines: int) -> list[tuple[str | None, int | None]]:
+def assign_gpus(options: EngineOptions, engines: int) -> list[tuple[str | None, int | None]]:
     """Give each engine a GPU in turn, and an equal share of what is free on it."""
     if options.model.device != "cuda" or not (found := gpus.require()):
         return [(None, None)] * engines
@@ -66,8 +69,8 @@ def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     # Two hyperthreads share one core's vector units, so the second adds only waiting.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    for folder in _groups(cgroup, membership, "cpu"):
-        quota = _numbers(folder, "cpu.max") or _numbers(
+    for folder in _cgroup_folders(cgroup, membership, "cpu"):
+        quota = _read_limit(folder, "cpu.max") or _read_limit(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
         )
         if len(quota) == 2 and quota[0] > 0:
@@ -77,12 +80,12 @@ def usable_cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
 
 def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     limits = [psutil.virtual_memory().available]
-    for folder in _groups(cgroup, membership, "memory"):
-        limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
+    for folder in _cgroup_folders(cgroup, membership, "memory"):
+        limits += _read_limit(folder, "memory.max") or _read_limit(folder, "memory.limit_in_bytes")
     return min(limits)
 
 
-def _groups(cgroup: Path, membership: Path, controller: str) -> list[Path]:
+def _cgroup_folders(cgroup: Path, membership: Path, controller: str) -> list[Path]:
     """Every cgroup that may limit us. A container's is the root, but a service's lies below it."""
     roots = {"": cgroup, controller: cgroup / controller}  # of versions 2 and 1
     folders = [*roots.values()]
@@ -95,7 +98,7 @@ def _groups(cgroup: Path, membership: Path, controller: str) -> list[Path]:
     return folders
 
 
-def _numbers(folder: Path, *names: str) -> list[int]:
+def _read_limit(folder: Path, *names: str) -> list[int]:
     """The numbers in a cgroup's limit files, or none if they set no limit."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text().split()]

@@ -1,10 +1,16 @@
-"""The settings of a deployment: the flags of `ekiden serve`, and the keywords of `LLM`."""
+"""The settings of a deployment: the flags of `ekiden serve`, and the keywords of `LLM`.
+
+Each is declared once, as a field of one part. None means "choose from the model and the machine".
+"""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
+from ekiden.config.flags import SIZE, flag, flags_of, meta, read_flags
 from ekiden.config.kv_transfer_config import translate
 from ekiden.errors import EkidenError
 
@@ -14,200 +20,6 @@ MAX_SOURCES = 8  # connectors, and stores
 PORTS_PER_ENGINE = 2  # its link, then its tcp connector
 
 Role = Literal["prefill", "decode", "both"]
-
-# Field: (least, greatest).
-_RANGES: dict[str, tuple[float, float]] = {
-    "port": (0, 65535),
-    "engine_port": (1, 65534),
-    "prefill": (0, MAX_WORKERS),
-    "decode": (0, MAX_WORKERS),
-    "max_model_len": (2, 2**24),
-    "max_num_seqs": (1, 4096),
-    "max_num_batched_tokens": (1, 2**16),
-    "block_size": (1, 1024),
-    "kv_cache_memory_bytes": (1, 2**48),
-    "threads": (1, 1024),
-    "min_remote_prefill_tokens": (0, 2**24),
-    "max_connections": (1, 2**20),
-    "max_queued_requests": (1, 2**16),
-    "lease_seconds": (0.1, 3600),
-    "transfer_timeout_seconds": (0.1, 3600),
-    "worker_timeout_seconds": (0.5, 3600),
-    "drain_seconds": (0, 3600),
-}
-
-
-class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: str = DEFAULT_MODEL
-    served_model_name: str | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32"] = "auto"
-    quantization: Literal["int8"] | None = None
-    max_model_len: int | None = None
-    threads: int | None = None  # for each engine
-
-
-class CacheOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    block_size: int = 16
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-
-
-class SchedulerOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None
-    enable_speculation: bool = True
-    max_queued_requests: int = 1024
-
-
-class TransferOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    connector: tuple[str, ...] = ()  # the preferred one first; tcp always follows
-    kv_store: tuple[str, ...] = ()  # URLs, nearest first; they may hold passwords
-    min_remote_prefill_tokens: int | None = None
-    lease_seconds: float = 30.0
-    transfer_timeout_seconds: float = 10.0
-
-
-class NetworkOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    host: str = "127.0.0.1"
-    advertise_host: str | None = None
-    engine_port: int | None = None
-
-
-class ServerOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    port: int = 8000
-    api_key: str | None = None
-    allowed_origins: str = ""
-    max_connections: int = 4096
-
-
-class ClusterOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    prefill: int = 0
-    decode: int = 0
-    role: Role = "both"
-    ray_address: str | None = None
-    worker_timeout_seconds: float = 5.0
-    drain_seconds: float = 30.0
-
-
-class SpeechOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    voice: tuple[str, ...] = ()
-    pipeline: str | None = None
-
-
-class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None means "choose from the model and the machine". docs/flags.md describes each field."""
-
-    model: ModelOptions = ModelOptions()
-    cache: CacheOptions = CacheOptions()
-    scheduler: SchedulerOptions = SchedulerOptions()
-    transfer: TransferOptions = TransferOptions()
-    network: NetworkOptions = NetworkOptions()
-    server: ServerOptions = ServerOptions()
-    cluster: ClusterOptions = ClusterOptions()
-    speech: SpeechOptions = SpeechOptions()
-
-    def __post_init__(self) -> None:
-        for name, (least, greatest) in _RANGES.items():
-            value = self.flat()[name]
-            if value is not None and not least <= value <= greatest:
-                raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {greatest}.")
-        if self.cluster.role != "both" and (self.cluster.prefill or self.cluster.decode):
-            raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
-        if self.cluster.prefill and not self.cluster.decode:
-            raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
-        for name in ("connector", "kv_store"):
-            if len(self.flat()[name]) > MAX_SOURCES:
-                raise EkidenError(f"{flag(name)} may be given at most {MAX_SOURCES} times.")
-        if self.transfer.kv_store and not self.cache.enable_prefix_caching:
-            raise EkidenError("--kv-store keeps prefixes: drop it, or --no-enable-prefix-caching.")
-        if self.model.quantization and self.model.device == "cuda":
-            raise EkidenError("Only the CPU has --quantization: drop it, or --device cuda.")
-        if self.server.api_key == "":
-            raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
-        parse_origins(self.server.allowed_origins)
-        self._check_engine_ports()
-        self._check_ray()
-
-    def flat(self) -> dict[str, Any]:
-        """Every value, under its flag's name."""
-        return {name: getattr(getattr(self, part), name) for name, part in PART_OF.items()}
-
-    def updated(self, **values: object) -> "Options":
-        return _from_flat(self.flat() | values)
-
-    @property
-    def may_use_gpu(self) -> bool:
-        return self.model.device != "cpu" and self.model.quantization is None
-
-    @property
-    def engines(self) -> int:
-        return max(self.cluster.prefill + self.cluster.decode, 1)
-
-    def _check_engine_ports(self) -> None:
-        if self.network.engine_port is None:
-            return
-        last = self.network.engine_port + PORTS_PER_ENGINE * self.engines - 1
-        need = f"The engines need ports {self.network.engine_port} to {last}"
-        if last > 65535:
-            raise EkidenError(f"{need}, but ports end at 65535. Lower --engine-port.")
-        if self.network.engine_port <= self.server.port <= last:
-            raise EkidenError(f"{need}, and --port is among them. Move it, or --engine-port.")
-
-    def _check_ray(self) -> None:
-        if self.cluster.ray_address is None:
-            return
-        match = re.fullmatch(
-            r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", self.cluster.ray_address
-        )
-        if match is None or not 0 < int(match[1] or 1) < 2**16:
-            raise EkidenError(
-                f"--ray-address is {self.cluster.ray_address!r}, but must be `auto`, or the head's "
-                "host and port, like 10.0.0.1:6379. Run Ekiden on one of the cluster's nodes."
-            )
-        if self.cluster.role != "both":
-            raise EkidenError("--role starts a worker on this host: drop it, or --ray-address.")
-        if self.network.advertise_host:
-            raise EkidenError("On Ray, each worker has its node's address: drop --advertise-host.")
-
-
-PART_OF = {
-    name: part.name
-    for part in msgspec.structs.fields(Options)
-    for name in part.type.__struct_fields__
-}
-
-
-def make_options(**values: object) -> Options:
-    """Build options from untyped values, with an error that names the one at fault."""
-    if isinstance(size := values.get("kv_cache_memory_bytes"), str):
-        values["kv_cache_memory_bytes"] = parse_size(size)
-    for name in ("connector", "kv_store"):
-        given = values.pop(name, None)
-        if given is not None:
-            values[name] = [given] if isinstance(given, str) else given
-    if (config := values.pop("kv_transfer_config", None)) is not None:
-        for name, value in translate(config).items():
-            if values.setdefault(name, value) != value:
-                raise EkidenError(f"--kv-transfer-config and {flag(name)} disagree. Drop one.")
-    return _from_flat(values)
-
-
-def _from_flat(values: dict[str, Any]) -> Options:
-    if unknown := [name for name in values if name not in PART_OF]:
-        raise EkidenError(f"Bad option: Object contains unknown field `{unknown[0]}`.")
-    parts = {}
-    try:
-        for part in msgspec.structs.fields(Options):
-            own = {name: value for name, value in values.items() if PART_OF[name] == part.name}
-            parts[part.name] = msgspec.convert(own, part.type)
-    except msgspec.ValidationError as error:
-        raise EkidenError(f"Bad option: {error}.") from None
-    return Options(**parts)
-
-
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
 
 
 def parse_origins(text: str) -> list[str]:
@@ -234,3 +46,221 @@ def parse_size(text: str) -> int:
         return int(float(number))
     binary = suffix.lower().startswith("i") if suffix else prefix.isupper()
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+
+
+class ModelOptions(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, meta("MODEL", "a Hugging Face id or a folder")] = DEFAULT_MODEL
+    served_model_name: Annotated[
+        str | None, meta("NAME", "the name that clients ask for (default: MODEL)")
+    ] = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], meta(None, "auto is cuda, given its extra and a GPU")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32"], meta(None, "auto keeps the checkpoint's precision")
+    ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None, meta(None, "round the weights at load: faster, on the CPU only")
+    ] = None
+    max_model_len: Annotated[
+        int | None, meta("N", "most tokens in prompt and answer (default: the model's)", 2, 2**24)
+    ] = None
+    threads: Annotated[
+        int | None, meta("N", "for each engine (default: its share of the cores)", 1, 1024)
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.quantization and self.device == "cuda":
+            raise EkidenError("Only the CPU has --quantization: drop it, or --device cuda.")
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.device != "cpu" and self.quantization is None
+
+
+class CacheOptions(Struct, frozen=True, kw_only=True):
+    block_size: Annotated[int, meta("N", "tokens in a KV cache block", 1, 1024)] = 16
+    kv_cache_memory_bytes: Annotated[
+        int | None, meta(SIZE, "like 512M or 4GiB (default: from free memory)", 1, 2**48)
+    ] = None
+    enable_prefix_caching: Annotated[bool, meta(None, "reuse earlier prompts' KV cache")] = True
+
+
+class SchedulerOptions(Struct, frozen=True, kw_only=True):
+    max_num_seqs: Annotated[int, meta("N", "most sequences that run at once", 1, 4096)] = 64
+    max_num_batched_tokens: Annotated[
+        int | None, meta("N", "most tokens in one step", 1, 2**16)
+    ] = None
+    enable_speculation: Annotated[
+        bool, meta(None, "propose draft tokens from n-grams in the context")
+    ] = True
+    max_queued_requests: Annotated[
+        int, meta("N", "prompts in progress beyond this many get a 429", 1, 2**16)
+    ] = 1024
+
+
+class TransferOptions(Struct, frozen=True, kw_only=True):
+    # The preferred one first; tcp always follows.
+    connector: Annotated[
+        tuple[str, ...],
+        meta("NAME", "tcp, nixl, mooncake or a plug-in's; repeats (default: tcp)", 0, MAX_SOURCES),
+    ] = ()
+    # These URLs may hold passwords.
+    kv_store: Annotated[
+        tuple[str, ...],
+        meta(
+            "URL",
+            "memory://?size=2GiB, file:///dir?size=20GiB, redis://host:port or "
+            "mooncake://host:port; repeats, nearest first",
+            most=MAX_SOURCES,
+        ),
+    ] = ()
+    min_remote_prefill_tokens: Annotated[
+        int | None, meta("N", "hand off from this many uncached tokens; 0 always does", 0, 2**24)
+    ] = None
+    lease_seconds: Annotated[
+        float, meta("S", "how long an exported KV cache is kept without a renewal", 0.1, 3600)
+    ] = 30.0
+    transfer_timeout_seconds: Annotated[
+        float, meta("S", "a slower transfer gives way to a recompute", 0.1, 3600)
+    ] = 10.0
+
+
+class NetworkOptions(Struct, frozen=True, kw_only=True):
+    host: Annotated[str, meta("HOST", "the address to listen on")] = "127.0.0.1"
+    advertise_host: Annotated[
+        str | None, meta("HOST", "the address at which other hosts reach this worker")
+    ] = None
+    engine_port: Annotated[
+        int | None,
+        meta("PORT", "engines take two ports each from here up (default: any)", 1, 65534),
+    ] = None
+
+
+class ServerOptions(Struct, frozen=True, kw_only=True):
+    port: Annotated[int, meta("PORT", "the port to listen on; 0 picks a free one", 0, 65535)] = 8000
+    api_key: Annotated[
+        str | None, meta("KEY", "required on every route but /health (default: $EKIDEN_API_KEY)")
+    ] = None
+    allowed_origins: Annotated[
+        str, meta("URL,...", "web pages that may call the API (CORS); * is any")
+    ] = ""
+    max_connections: Annotated[
+        int, meta("N", "most HTTP connections; idle ones make way for new ones", 1, 2**20)
+    ] = 4096
+
+    def __post_init__(self) -> None:
+        if self.api_key == "":
+            raise EkidenError("--api-key is empty. Give a key, or leave the flag out.")
+        parse_origins(self.allowed_origins)
+
+
+class ClusterOptions(Struct, frozen=True, kw_only=True):
+    prefill: Annotated[int, meta("N", "start this many prefill workers", 0, MAX_WORKERS)] = 0
+    decode: Annotated[int, meta("N", "start this many decode workers", 0, MAX_WORKERS)] = 0
+    role: Annotated[Role, meta(None, "be one worker for an outside router")] = "both"
+    ray_address: Annotated[
+        str | None, meta("ADDRESS", "run the workers on this Ray cluster: HOST:PORT or auto")
+    ] = None
+    worker_timeout_seconds: Annotated[
+        float, meta("S", "a worker that is silent for this long is failed", 0.5, 3600)
+    ] = 5.0
+    drain_seconds: Annotated[
+        float, meta("S", "how long running requests may go on after SIGTERM", 0, 3600)
+    ] = 30.0
+
+    def __post_init__(self) -> None:
+        if self.role != "both" and (self.prefill or self.decode):
+            raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
+        if self.prefill and not self.decode:
+            raise EkidenError("--prefill needs workers to hand off to: add --decode 1.")
+        if self.ray_address is None:
+            return
+        match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", self.ray_address)
+        if match is None or not 0 < int(match[1] or 1) < 2**16:
+            raise EkidenError(
+                f"--ray-address is {self.ray_address!r}, but must be `auto`, or the head's "
+                "host and port, like 10.0.0.1:6379. Run Ekiden on one of the cluster's nodes."
+            )
+        if self.role != "both":
+            raise EkidenError("--role starts a worker on this host: drop it, or --ray-address.")
+
+    @property
+    def num_engines(self) -> int:
+        return max(self.prefill + self.decode, 1)
+
+
+class SpeechOptions(Struct, frozen=True, kw_only=True):
+    voice: Annotated[
+        tuple[str, ...], meta("NAME|PATH", "speak with this Piper voice; may be repeated")
+    ] = ()
+    pipeline: Annotated[
+        str | None, meta("FILE", "a TOML file of speech settings, or of a codec for the tokens")
+    ] = None
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    """The parts that an engine process is sent. The API key is in none of them."""
+
+    model: ModelOptions = ModelOptions()
+    cache: CacheOptions = CacheOptions()
+    scheduler: SchedulerOptions = SchedulerOptions()
+    transfer: TransferOptions = TransferOptions()
+    network: NetworkOptions = NetworkOptions()
+    cluster: ClusterOptions = ClusterOptions()
+
+    def updated(self, **values: object) -> Self:
+        """A copy with other values for some flags."""
+        options = self
+        for name, value in values.items():
+            part = replace(getattr(options, PART_OF[name]), **{name: value})
+            options = replace(options, **{PART_OF[name]: part})
+        return options
+
+
+class Options(EngineOptions, frozen=True, kw_only=True):
+    """Every part, and the checks that involve more than one."""
+
+    server: ServerOptions = ServerOptions()
+    speech: SpeechOptions = SpeechOptions()
+
+    def __post_init__(self) -> None:
+        if self.transfer.kv_store and not self.cache.enable_prefix_caching:
+            raise EkidenError("--kv-store keeps prefixes: drop it, or --no-enable-prefix-caching.")
+        if self.cluster.ray_address is not None and self.network.advertise_host:
+            raise EkidenError("On Ray, each worker has its node's address: drop --advertise-host.")
+        if (first := self.network.engine_port) is not None:
+            last = first + PORTS_PER_ENGINE * self.cluster.num_engines - 1
+            need = f"The engines need ports {first} to {last}"
+            if last > 65535:
+                raise EkidenError(f"{need}, but ports end at 65535. Lower --engine-port.")
+            if first <= self.server.port <= last:
+                raise EkidenError(f"{need}, and --port is among them. Move it, or --engine-port.")
+
+    def for_engine(self) -> EngineOptions:
+        return EngineOptions(
+            **{part: getattr(self, part) for part in EngineOptions.__struct_fields__}
+        )
+
+
+PARTS: dict[str, Any] = {part.name: part.type for part in msgspec.structs.fields(Options)}
+PART_OF = {name: part for part, struct in PARTS.items() for name in struct.__struct_fields__}
+
+
+def make_options(**values: object) -> Options:
+    """Build options from untyped values, with an error that names the one at fault."""
+    config = values.pop("kv_transfer_config", None)
+    for name, value in values.items():
+        if name not in PART_OF:
+            raise EkidenError(f"Bad option: `{name}` is not a flag of `ekiden serve`.")
+        declared = flags_of(PARTS[PART_OF[name]])[name]
+        if isinstance(value, str) and declared.metavar == SIZE:
+            values[name] = parse_size(value)
+        elif isinstance(value, str) and declared.repeats:
+            values[name] = [value]
+    if config is not None:
+        for name, value in translate(config).items():
+            if values.get(name) not in (None, value):
+                raise EkidenError(f"--kv-transfer-config and {flag(name)} disagree. Drop one.")
+            values[name] = value
+    return Options(**{part: read_flags(struct, values) for part, struct in PARTS.items()})

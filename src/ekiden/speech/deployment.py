@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from ekiden.config.options import Options
 from ekiden.frontend.engine_client import EngineClient
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.ipc.child_process import FROZEN_TIMEOUTS
+from ekiden.ipc.restart import FROZEN_TIMEOUTS
 from ekiden.speech.codes import check_vocabulary
 from ekiden.speech.config import read_pipeline
 from ekiden.speech.messages import StageSetup
@@ -24,16 +24,16 @@ def plan_stage(options: Options, cores: int) -> StageSetup | None:
     """Check the flags and fetch the weights, before anything is started."""
     if (pipeline := read_pipeline(options)) is None:
         return None
-    share = cores // (options.engines + 1)
+    share = cores // (options.cluster.num_engines + 1)
     threads = pipeline.threads or min(max(share, 1), MAX_DEFAULT_THREADS)
     return StageSetup(pipeline, find_weights(pipeline), threads)
 
 
-def leave_cores(options: Options, setup: StageSetup | None, cores: int) -> Options:
+def reserve_stage_cores(options: Options, setup: StageSetup | None, cores: int) -> Options:
     """An engine's threads wait for each other, so none may share a core with the stage."""
     if setup is None or options.model.threads is not None:
         return options
-    return options.updated(threads=max((cores - setup.threads) // options.engines, 1))
+    return options.updated(threads=max((cores - setup.threads) // options.cluster.num_engines, 1))
 
 
 @asynccontextmanager

@@ -1,18 +1,14 @@
-"""What a front end and its stage process say to each other, over the process's pipes."""
+"""The messages between a front end and its speech stage's process."""
 
-import msgspec
 from msgspec import Struct
 
 from ekiden.speech.config import Pipeline
 
-MAX_MESSAGE_BYTES = 64 * 2**20
-GREETING = b"ekiden stage\n"  # the line after which a stage's output is all messages
-HEADER_BYTES = 4
 SAMPLE_BYTES = 4  # audio is mono float32
 
 
 class Style(Struct, frozen=True):
-    """A stream's side data. Every chunk carries it, so a slot never has to remember it."""
+    """How a stream is spoken. Every chunk carries it, so a slot never has to remember it."""
 
     voice: str
     seed: int = 0
@@ -24,7 +20,7 @@ class Chunk(Struct, frozen=True, omit_defaults=True):
 
     style: Style
     offset: int  # the sum of the earlier chunks' lengths
-    length: int = 0  # in characters or frames; an empty chunk is a sign of life, or the end
+    length: int = 0  # in characters or frames; an empty chunk is a keep-alive, or the end
     last: bool = False
     text: str = ""
     codes: tuple[tuple[int, ...], ...] = ()  # by frame, then by codebook
@@ -48,7 +44,7 @@ class StageStep(Struct, frozen=True, tag=True):
 
 
 class StageSetup(Struct, frozen=True, tag=True):
-    """The first message. Answered by `Ready` or `Unable`."""
+    """The first message. Answered by `Ready`."""
 
     pipeline: Pipeline
     weights: dict[str, str]  # by voice
@@ -70,10 +66,6 @@ class Ready(Struct, frozen=True, tag=True):
     voices: dict[str, VoiceInfo]
 
 
-class Unable(Struct, frozen=True, tag=True):
-    message: str
-
-
 class Rendered(Struct, frozen=True, tag=True):
     samples: bytes = b""
     frames: int = 0
@@ -87,19 +79,4 @@ class Stepped(Struct, frozen=True, tag=True):
 
 
 ToStage = StageSetup | StageStep
-FromStage = Ready | Unable | Rendered | Stepped
-
-decode_to_stage = msgspec.msgpack.Decoder[ToStage](ToStage).decode
-decode_from_stage = msgspec.msgpack.Decoder[FromStage](FromStage).decode
-
-
-def encode(message: ToStage | FromStage) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(HEADER_BYTES, "big") + body
-
-
-def body_size(header: bytes) -> int:
-    size = int.from_bytes(header, "big")
-    if size > MAX_MESSAGE_BYTES:
-        raise msgspec.DecodeError(f"a message of {size:,} bytes is over the limit")
-    return size
+FromStage = Ready | Rendered | Stepped

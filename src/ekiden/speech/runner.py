@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from ekiden.errors import EkidenError
+from ekiden.ipc.child_process import MAX_MESSAGE_BYTES
 from ekiden.speech.messages import (
-    MAX_MESSAGE_BYTES,
     SAMPLE_BYTES,
     Chunk,
     Pass,
@@ -46,7 +46,7 @@ class _Slot:
 
 
 def load_voices(setup: StageSetup) -> dict[str, Voice]:
-    """Each kind imports its own extra."""
+    """The imports are late, as each kind of voice needs its own extra."""
     if (codec := setup.pipeline.codec) is not None:
         from ekiden.speech.codec import CodecDecoder
 

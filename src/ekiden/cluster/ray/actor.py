@@ -1,19 +1,25 @@
-"""The actor. It is sent to its node as code, so that it can say when Ekiden is missing there."""
+"""The actor that runs one worker's engine on a node.
 
+This module is pickled by value and imports Ekiden late, so that the actor can report a node on
+which Ekiden is not installed.
+"""
+
+import asyncio
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ekiden.cluster.child import Child
+    from ekiden.cluster.local import LocalEngine
+    from ekiden.engine.launch import Launch
 
 
 class EkidenWorker:
-    """It takes nothing when it is made: Ray keeps those arguments in the cluster's tables."""
+    """The constructor takes no key, as Ray stores its arguments in the cluster's tables."""
 
     def __init__(self) -> None:
-        self._child: Child | None = None
+        self._engine: LocalEngine | None = None
         self._kills = 0
 
-    async def survey(self) -> tuple[str, str | None]:
+    async def describe_node(self) -> tuple[str, str | None]:
         """This node's address, and its version of Ekiden, if it has one."""
         import ray
 
@@ -25,26 +31,49 @@ class EkidenWorker:
         except ImportError:
             return host, None
 
-    async def start(self, assignment: bytes) -> str:
-        from ekiden.cluster.ray.node import prepare
+    async def start(self, setup: bytes) -> str:
+        from ekiden.cluster.local import LocalEngine
 
         await self.kill()
         kills = self._kills
-        child = await prepare(assignment)
+        launch = await asyncio.to_thread(_prepare_launch, setup)
         if self._kills != kills:
             raise TimeoutError("This start was given up during its download.")
-        self._child = child
-        return await child.start()
+        self._engine = LocalEngine(launch)
+        return await self._engine.start()
 
-    async def ended(self) -> str:
-        # With no child, Ray has restarted this actor since the engine was started.
-        return await self._child.ended() if self._child else "was lost with its actor"
+    async def wait(self) -> str:
+        # With no engine, Ray has restarted this actor since `start`.
+        return await self._engine.wait() if self._engine else "was lost with its actor"
 
     async def kill(self) -> None:
         self._kills += 1
-        if self._child is not None:
-            await self._child.kill()
+        if self._engine is not None:
+            await self._engine.kill()
 
     async def stop(self) -> None:
-        if self._child is not None:
-            await self._child.stop()
+        if self._engine is not None:
+            await self._engine.stop()
+
+
+def _prepare_launch(encoded: bytes) -> "Launch":
+    """Resolve what depends on the node: its address, its copy of the model, threads and memory."""
+    import msgspec
+    import ray
+
+    from ekiden.cluster.ray.messages import ActorSetup
+    from ekiden.cluster.resources import resolve
+    from ekiden.engine.launch import Launch
+    from ekiden.kv_transfer import registry
+    from ekiden.models.loader.hub import fetch
+
+    setup = msgspec.json.decode(encoded, type=ActorSetup)
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    registry.check(setup.options.transfer.connector, setup.options.transfer.kv_store)
+    folder = fetch(setup.model)
+    # Share the node with as many engines as Ray could put here, so that a late one has room too.
+    options = resolve(setup.options, folder, max(setup.resources.count_in(node["Resources"]), 1))
+    threads = min(options.model.threads or 1, setup.resources.cpus)
+    options = options.updated(host=node["NodeManagerAddress"], threads=threads)
+    return Launch(setup.name, str(folder), options, setup.cluster_key)

@@ -1,4 +1,4 @@
-"""The placer's handle on one worker's actor."""
+"""The driver's handle on one worker's actor."""
 
 import asyncio
 import time
@@ -12,13 +12,21 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayT
 
 import ekiden
 from ekiden.cluster.ray import actor
-from ekiden.cluster.ray.messages import Assignment, Ended, Listening, Plan, Refused, Report
+from ekiden.cluster.ray.messages import (
+    ActorSetup,
+    DriverSetup,
+    EngineEvent,
+    EngineExited,
+    EngineStarted,
+    EngineStartFailed,
+)
 from ekiden.cluster.ray.resources import WorkerResources
 from ekiden.errors import EkidenError
 
 PLACE_SECONDS = 30.0
-ANSWER_SECONDS = 4.0  # an actor that takes longer to end its engine is frozen or cut off
+CALL_SECONDS = 4.0  # an actor that takes longer to end its engine is frozen or cut off
 RETRY_SECONDS = 0.2
+MAX_ERROR_CHARACTERS = 2000
 
 ray.cloudpickle.register_pickle_by_value(actor)
 _Actor: Any = ray.remote(actor.EkidenWorker)
@@ -26,92 +34,96 @@ _Actor: Any = ray.remote(actor.EkidenWorker)
 
 class ActorHandle:
     def __init__(
-        self, name: str, plan: Plan, needs: WorkerResources, report: Callable[[Report], None]
+        self,
+        name: str,
+        setup: DriverSetup,
+        resources: WorkerResources,
+        report: Callable[[EngineEvent], None],
     ) -> None:
-        options = needs.confine(plan.workers[name])
-        self._assignment = Assignment(name, plan.model, options, plan.cluster_key, needs)
+        options = resources.restrict_device(setup.workers[name])
+        self._setup = ActorSetup(name, setup.model, options, setup.cluster_key, resources)
         self._name = name
-        self._needs = needs
+        self._resources = resources
         self._report = report
         self._actor = self._make_actor()
         self._task: asyncio.Task[None] | None = None
 
     def start(self, group: asyncio.TaskGroup) -> None:
-        # A task that is still waiting on the actor means that Ray has seen nothing wrong.
-        unnoticed = self._task is not None and self._task.cancel()
-        self._task = group.create_task(self._run(unnoticed))
+        # If the last task still waits on the actor, Ray has seen no failure: it may be frozen.
+        maybe_frozen = self._task is not None and self._task.cancel()
+        self._task = group.create_task(self._run(maybe_frozen))
 
     async def stop(self) -> None:
         if self._task is not None and self._task.cancel():
-            await self._answers(self._actor.stop)
+            await self._call_with_timeout(self._actor.stop)
         ray.kill(self._actor)
 
     def _make_actor(self) -> Any:
         return _Actor.options(
-            num_cpus=self._needs.cpus,
-            num_gpus=self._needs.gpus,
+            num_cpus=self._resources.cpus,
+            num_gpus=self._resources.gpus,
             scheduling_strategy="SPREAD",
             max_restarts=-1,
         ).remote()
 
-    async def _run(self, unnoticed: bool) -> None:
-        if unnoticed and not await self._answers(self._actor.kill):
-            self._move()
+    async def _run(self, maybe_frozen: bool) -> None:
+        if maybe_frozen and not await self._call_with_timeout(self._actor.kill):
+            self._replace_actor()
         try:
             address = await self._start()
         except EkidenError as error:
-            self._report(Refused(self._name, str(error)))
+            self._report(EngineStartFailed(self._name, str(error)[:MAX_ERROR_CHARACTERS]))
             return
-        self._report(Listening(self._name, address))
+        self._report(EngineStarted(self._name, address))
         try:
-            how = await self._actor.ended.remote()
+            how = await self._actor.wait.remote()
         except RayError:
             how = "was lost with its actor"
-        self._report(Ended(self._name, how))
+        self._report(EngineExited(self._name, how))
 
     async def _start(self) -> str:
-        host, version = await self._survey()
+        host, version = await self._wait_for_placement()
         if version is None:
             problem = "Ekiden is not installed. Install it for the Python that runs Ray there."
         elif version != ekiden.__version__:
             problem = f"Ekiden is at {version}. Install {ekiden.__version__}, as on this host."
         else:
             try:
-                address: str = await self._actor.start.remote(msgspec.json.encode(self._assignment))
+                address: str = await self._actor.start.remote(msgspec.json.encode(self._setup))
                 return address
             except RayTaskError as error:
                 cause = error.cause
                 problem = str(cause) if isinstance(cause, EkidenError) else repr(cause)
             except RayError:
                 raise EkidenError(f"{self._name} was lost with its actor on {host}.") from None
-        self._move()
+        self._replace_actor()
         raise EkidenError(f"{self._name} cannot start on the Ray node {host}: {problem}")
 
-    async def _survey(self) -> tuple[str, str | None]:
+    async def _wait_for_placement(self) -> tuple[str, str | None]:
         """Wait for Ray to place the actor, or to restart it."""
         deadline = time.monotonic() + PLACE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             try:
-                host, version = await asyncio.wait_for(self._actor.survey.remote(), left)
+                host, version = await asyncio.wait_for(self._actor.describe_node.remote(), left)
                 return host, version
             except ActorDiedError as error:
-                self._move()
+                self._replace_actor()
                 reason = " ".join(str(error).split())
                 raise EkidenError(f"Ray cannot run {self._name}: {reason}") from None
             except (ActorUnavailableError, TimeoutError):
                 await asyncio.sleep(RETRY_SECONDS)
         raise EkidenError(
             f"Ray has not placed {self._name} in {PLACE_SECONDS:g} s. It needs a node that "
-            f"answers and has {self._needs} free: see `ray status`, or lower --threads."
+            f"answers and has {self._resources} free: see `ray status`, or lower --threads."
         )
 
-    def _move(self) -> None:
+    def _replace_actor(self) -> None:
         """Have Ray place a new actor, since it restarts only those that it has seen die."""
         ray.kill(self._actor)
         self._actor = self._make_actor()
 
-    async def _answers(self, method: Any) -> bool:
+    async def _call_with_timeout(self, method: Any) -> bool:
         with suppress(RayError, TimeoutError):
-            await asyncio.wait_for(method.remote(), ANSWER_SECONDS)
+            await asyncio.wait_for(method.remote(), CALL_SECONDS)
             return True
         return False

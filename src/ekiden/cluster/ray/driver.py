@@ -1,4 +1,4 @@
-"""Ray's driver. It lives until its standard input closes, and its actors end when it does."""
+"""Ray's driver. It is a child of the front end, and its actors end when it does."""
 
 import asyncio
 import logging
@@ -7,72 +7,42 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
 import ray
 
 from ekiden.cluster.ray.actor_handle import ActorHandle
-from ekiden.cluster.ray.messages import Connected, Plan, Refused, Report, Start
-from ekiden.cluster.ray.resources import WorkerResources, choose
+from ekiden.cluster.ray.messages import DriverSetup, FromDriver, Joined, StartEngine, ToDriver
+from ekiden.cluster.ray.resources import WorkerResources, choose_resources
 from ekiden.errors import EkidenError
 from ekiden.ipc import addresses
-from ekiden.ipc.child_process import take_output
+from ekiden.ipc.child_process import ParentProcess, run_child
 
 DIAL_SECONDS = 5.0
-FREE_SECONDS = 3.0  # Ray takes a moment to see that a server which just stopped has let go
+FREE_SECONDS = 3.0  # Ray takes a moment to see that a stopped server has freed its resources
 STOP_SECONDS = 8.0
 CHECK_SECONDS = 2.0
-MAX_ERROR_CHARACTERS = 2000
 
 
-def main() -> None:
-    line = sys.stdin.buffer.readline()
-    if not line:
-        return
-    plan = msgspec.json.decode(line, type=Plan)
-    to_parent = take_output()
-
-    def report(message: Report) -> None:
-        if isinstance(message, Refused):
-            message = Refused(message.name, message.error[:MAX_ERROR_CHARACTERS])
-        with suppress(BrokenPipeError):
-            os.write(to_parent, b"\n" + msgspec.json.encode(message) + b"\n")
-
-    try:
-        asyncio.run(_run(plan, report))
-    except EkidenError as error:
-        report(Refused(None, str(error)))
-    except BaseException:
-        logging.exception("Ray's driver has failed.")
-        os._exit(1)
-    os._exit(0)
-
-
-async def _run(plan: Plan, report: Callable[[Report], None]) -> None:
-    loop, joined = asyncio.get_running_loop(), threading.Event()
-    orders: asyncio.Queue[Start | None] = asyncio.Queue()
-
-    def read_orders() -> None:
-        for line in sys.stdin.buffer:
-            loop.call_soon_threadsafe(orders.put_nowait, msgspec.json.decode(line, type=Start))
-        if joined.is_set():
-            loop.call_soon_threadsafe(orders.put_nowait, None)
-            time.sleep(STOP_SECONDS)
-        os._exit(0)  # even if a call into Ray is stuck
-
-    threading.Thread(target=read_orders, daemon=True).start()
-    _join(plan.address)
-    needs = _measure(plan)
-    joined.set()
+def main(parent: ParentProcess[ToDriver, FromDriver], setup: DriverSetup) -> None:
+    _join(setup.address)
+    resources = _wait_for_resources(setup)
+    parent.grace_seconds = STOP_SECONDS  # engines may have saves to finish
     threading.Thread(target=_exit_with_cluster, daemon=True).start()
-    keepers = {name: ActorHandle(name, plan, needs, report) for name in plan.workers}
-    report(Connected(needs))
+    actors = {name: ActorHandle(name, setup, resources, parent.send) for name in setup.workers}
+    parent.send(Joined(resources))
+    # Not `asyncio.run`, which after an error would wait for the thread that is in `receive`.
+    asyncio.new_event_loop().run_until_complete(_serve(parent, actors))
+
+
+async def _serve(
+    parent: ParentProcess[ToDriver, FromDriver], actors: dict[str, ActorHandle]
+) -> None:
     async with asyncio.TaskGroup() as group:
-        while order := await orders.get():
-            keepers[order.name].start(group)
-        await asyncio.gather(*(keeper.stop() for keeper in keepers.values()))
+        while isinstance(request := await asyncio.to_thread(parent.receive), StartEngine):
+            actors[request.name].start(group)
+        await asyncio.gather(*(actor.stop() for actor in actors.values()))
 
 
 def _join(address: str) -> None:
@@ -95,12 +65,12 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _measure(plan: Plan) -> WorkerResources:
-    options, deadline = next(iter(plan.workers.values())), time.monotonic() + FREE_SECONDS
+def _wait_for_resources(setup: DriverSetup) -> WorkerResources:
+    options, deadline = next(iter(setup.workers.values())), time.monotonic() + FREE_SECONDS
     while True:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         try:
-            return choose(options, len(plan.workers), nodes, ray.available_resources())
+            return choose_resources(options, len(setup.workers), nodes, ray.available_resources())
         except EkidenError:
             if time.monotonic() > deadline:
                 raise
@@ -131,4 +101,4 @@ def _silence() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    main()
+    run_child("Ray's driver", ToDriver, main)

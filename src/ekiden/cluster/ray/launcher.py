@@ -1,28 +1,33 @@
-"""The front end's side of a deployment on Ray: engines that the placer starts on request."""
+"""The front end's side of a deployment on Ray: it asks Ray's driver to start each engine."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from os.path import abspath, expanduser, isdir
 
-import msgspec
-
 from ekiden.backends.cuda import gpus
-from ekiden.cluster.child import receive
-from ekiden.cluster.ray.messages import Connected, Ended, Listening, Plan, Refused, Report, Start
-from ekiden.cluster.remote import borrow_tokenizer
-from ekiden.cluster.supervisor import plan_members, supervise
+from ekiden.cluster.ray.messages import (
+    DriverSetup,
+    EngineEvent,
+    EngineExited,
+    EngineStarted,
+    EngineStartFailed,
+    FromDriver,
+    Joined,
+    StartEngine,
+    ToDriver,
+)
+from ekiden.cluster.remote import frontend_without_model
+from ekiden.cluster.supervisor import plan_workers, supervise
 from ekiden.config.options import Options
 from ekiden.errors import EkidenError
 from ekiden.frontend.async_llm import AsyncLLM
-from ekiden.ipc.child_process import describe_exit, spawn
+from ekiden.ipc.child_process import ChildLostError, ChildProcess
 from ekiden.ipc.keys import cluster_key
 
-CONNECT_SECONDS = 25.0
-STOP_SECONDS = 10.0  # a little over what the placer allows itself
-
-_REPORTS: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
+JOIN_SECONDS = 25.0
+STOP_SECONDS = 10.0  # a little over what the driver allows itself
 
 log = logging.getLogger(__name__)
 
@@ -30,117 +35,93 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def deploy(options: Options) -> AsyncIterator[AsyncLLM]:
     """Place the workers, yield once all are healthy, and leave no actor behind."""
-    assert options.cluster.ray_address is not None
-    key, members, folder = cluster_key(), plan_members(options), expanduser(options.model.model)
+    address, folder = options.cluster.ray_address, expanduser(options.model.model)
+    assert address is not None
+    key, workers = cluster_key(), plan_workers(options.for_engine())
     model = abspath(folder) if isdir(folder) else options.model.model
-    placer = _Placer(
-        Plan(options.cluster.ray_address, model, {m.name: m.options for m in members}, key)
-    )
-    engines = {member: _Engine(member.name, placer) for member in members}
+    driver = _DriverClient(DriverSetup(address, model, {w.name: w.options for w in workers}, key))
+    engines = {worker: _RayEngine(worker.name, driver) for worker in workers}
     try:
-        await placer.connect()
+        await driver.ensure_running()
         async with supervise(engines, options, key) as engine_client:
-            yield await borrow_tokenizer(options, engine_client)
+            yield await frontend_without_model(options, engine_client)
     finally:
-        await placer.stop()
+        await driver.stop()
 
 
-class _Placer:
-    """The placer's process. If it dies, so do its actors, and the next `connect` starts anew."""
+class _DriverClient:
+    """If the driver's process dies, so do its actors. The first engine to restart replaces it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, setup: DriverSetup) -> None:
+        self._setup = setup
+        self._process = ChildProcess[ToDriver, FromDriver](
+            "Ray's driver", f"{__package__}.driver", FromDriver, RAY_USAGE_STATS_ENABLED="0"
+        )
         self._lock = asyncio.Lock()
-        self._process: asyncio.subprocess.Process | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._inboxes: dict[str, asyncio.Queue[Listening | Ended | Refused]] = {}
+        self._inboxes: dict[str, asyncio.Queue[EngineEvent]] = {}
 
-    async def connect(self) -> None:
+    async def ensure_running(self) -> None:
         async with self._lock:
             if self._reader is not None and not self._reader.done():
                 return
             await self.stop()
-            self._process = await spawn(f"{__package__}.driver", RAY_USAGE_STATS_ENABLED="0")
-            self._send(self._plan)
             try:
-                report = await asyncio.wait_for(self._receive(), CONNECT_SECONDS)
-            except TimeoutError:
-                report = None
-            if isinstance(report, Refused):
-                raise EkidenError(report.error)
-            if not isinstance(report, Connected):
+                joined = await self._process.start(self._setup, JOIN_SECONDS)
+            except ChildLostError:
                 raise EkidenError(
-                    f"Cannot join a Ray cluster at {self._plan.address}. Check with `ray status` "
+                    f"Cannot join a Ray cluster at {self._setup.address}. Check with `ray status` "
                     "that it is the head's address, and that this host is one of the nodes."
-                )
-            log.info("Each worker reserves %s.", report.needs)
-            if report.needs.gpus and any(
-                o.model.device == "auto" for o in self._plan.workers.values()
-            ):
+                ) from None
+            assert isinstance(joined, Joined)
+            log.info("Each worker reserves %s.", joined.resources)
+            devices = {options.model.device for options in self._setup.workers.values()}
+            if joined.resources.gpus and "auto" in devices:
                 log.warning("The workers have GPUs. %s", gpus.UNVERIFIED)
-            self._reader = asyncio.create_task(self._read())
+            self._reader = asyncio.create_task(self._dispatch())
 
-    def ask(self, name: str) -> asyncio.Queue[Listening | Ended | Refused]:
-        """Start an engine, and return where the reports on it will come."""
+    def start_engine(self, name: str) -> asyncio.Queue[EngineEvent]:
+        """Return the queue in which that engine's events will arrive."""
         self._inboxes[name] = asyncio.Queue()
-        self._send(Start(name))
+        self._process.send(StartEngine(name))
         return self._inboxes[name]
 
     async def stop(self) -> None:
-        if self._process is None or self._process.stdin is None:
-            return
-        try:
-            self._process.stdin.close()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), STOP_SECONDS)
-        finally:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-        await self._process.wait()
+        await self._process.stop(STOP_SECONDS)
         if self._reader is not None:
             await self._reader
 
-    def _send(self, message: Plan | Start) -> None:
-        assert self._process is not None
-        assert self._process.stdin is not None
-        if not self._process.stdin.is_closing():
-            self._process.stdin.write(msgspec.json.encode(message) + b"\n")
-
-    async def _receive(self) -> Report | None:
-        assert self._process is not None
-        return await receive(self._process, _REPORTS)
-
-    async def _read(self) -> None:
-        assert self._process is not None
-        while report := await self._receive():
-            if not isinstance(report, Connected) and report.name is not None:
-                self._inboxes[report.name].put_nowait(report)
-        how = f"was lost with Ray's driver, which {describe_exit(await self._process.wait())}"
-        for name, inbox in self._inboxes.items():
-            inbox.put_nowait(Refused(name, f"{name} {how}."))
-            inbox.put_nowait(Ended(name, how))
+    async def _dispatch(self) -> None:
+        while isinstance(event := await self._process.receive(), EngineEvent):
+            self._inboxes[event.name].put_nowait(event)
+        how = f"was lost with Ray's driver, which {await self._process.wait()}"
+        for name, inbox in self._inboxes.items():  # it may be starting, or running
+            inbox.put_nowait(EngineStartFailed(name, f"{name} {how}."))
+            inbox.put_nowait(EngineExited(name, how))
 
 
-class _Engine:
-    def __init__(self, name: str, placer: _Placer) -> None:
+class _RayEngine:
+    """An `EngineHandle` whose engine runs in an actor."""
+
+    def __init__(self, name: str, driver: _DriverClient) -> None:
         self._name = name
-        self._placer = placer
+        self._driver = driver
 
     async def start(self) -> str:
-        await self._placer.connect()
-        self._inbox = self._placer.ask(self._name)
-        while True:  # past any late news of the engine before
+        await self._driver.ensure_running()
+        self._inbox = self._driver.start_engine(self._name)
+        while True:  # skips a late `EngineExited` from the previous engine
             match await self._inbox.get():
-                case Listening(address=address):
+                case EngineStarted(address=address):
                     log.info("%s is at %s.", self._name, address)
                     return address
-                case Refused(error=error):
+                case EngineStartFailed(error=error):
                     raise EkidenError(error)
 
-    async def ended(self) -> str:
-        while not isinstance(report := await self._inbox.get(), Ended):
+    async def wait(self) -> str:
+        while not isinstance(event := await self._inbox.get(), EngineExited):
             pass
-        return report.how
+        return event.how
 
     async def kill(self) -> None:
-        """The placer does this at the next start, since only it knows whether the actor answers."""
+        """The driver does this at the next start, since only it knows whether the actor answers."""

@@ -1,55 +1,55 @@
-"""Lines of JSON between the front end and the placer. Pipes keep the key out of process lists."""
+"""The messages between the front end, Ray's driver and the actors."""
 
 from msgspec import Struct
 
 from ekiden.cluster.ray.resources import WorkerResources
-from ekiden.config.options import Options
+from ekiden.config.options import EngineOptions
 
 
-class Plan(Struct, frozen=True):
-    """The first line to the placer."""
+class DriverSetup(Struct, frozen=True, tag=True):
+    """The first message to the driver. Answered by `Joined`."""
 
     address: str
     model: str  # a hub id, or a folder that each node has
-    workers: dict[str, Options]
+    workers: dict[str, EngineOptions]
     cluster_key: bytes
 
 
-class Start(Struct, frozen=True):
-    """Each later line: start this worker's engine, in place of any that it has."""
+class Joined(Struct, frozen=True, tag=True):
+    resources: WorkerResources
+
+
+class StartEngine(Struct, frozen=True, tag=True):
+    """Start this worker's engine, in place of any that it has."""
 
     name: str
 
 
-class Connected(Struct, frozen=True, tag=True):
-    needs: WorkerResources
-
-
-class Listening(Struct, frozen=True, tag=True):
+class EngineStarted(Struct, frozen=True, tag=True):
     name: str
     address: str
 
 
-class Ended(Struct, frozen=True, tag=True):
+class EngineStartFailed(Struct, frozen=True, tag=True):
+    name: str
+    error: str
+
+
+class EngineExited(Struct, frozen=True, tag=True):
     name: str
     how: str
 
 
-class Refused(Struct, frozen=True, tag=True):
-    """The other answer to a `Start`. With no name, it is the placer's last line."""
-
-    name: str | None
-    error: str
+EngineEvent = EngineStarted | EngineStartFailed | EngineExited
+ToDriver = DriverSetup | StartEngine
+FromDriver = Joined | EngineEvent
 
 
-Report = Connected | Listening | Ended | Refused
-
-
-class Assignment(Struct, frozen=True):
-    """What the placer tells a node."""
+class ActorSetup(Struct, frozen=True):
+    """From the driver to an actor, with each start."""
 
     name: str
     model: str
-    options: Options
+    options: EngineOptions
     cluster_key: bytes
-    needs: WorkerResources
+    resources: WorkerResources

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden import LLM, EkidenError
-from ekiden.cluster.ray.resources import choose
+from ekiden.cluster.ray.resources import choose_resources
 from ekiden.config.options import make_options
 
 
-def needs(workers, nodes, taken=None, **flags):
+def reserved(workers, nodes, taken=None, **flags):
     free = sum(map(Counter, nodes), Counter()) - Counter(taken)
-    return choose(make_options(**flags), workers, nodes, free)
+    return choose_resources(make_options(**flags), workers, nodes, free)
 
 
 @pytest.mark.parametrize(
@@ -21,31 +21,31 @@ def needs(workers, nodes, taken=None, **flags):
     [(2, [16], 8), (2, [16, 16], 8), (4, [16, 16, 16], 8), (2, [0, 16], 8), (3, [2, 2], 1)],
 )
 def test_workers_take_what_they_can_while_leaving_room_to_lose_a_node(workers, cpus, each):
-    assert needs(workers, [{"CPU": count} for count in cpus]) == (each, 0)
+    assert reserved(workers, [{"CPU": count} for count in cpus]) == (each, 0)
 
 
 def test_gpus_are_reserved_when_each_worker_can_have_one():
     nodes = [{"CPU": 8, "GPU": 2}, {"CPU": 8}]
-    assert needs(2, nodes) == (1, 1)
-    assert needs(2, nodes, threads=3, device="cuda") == (3, 1)
-    assert needs(2, nodes, device="cpu") == (4, 0)
-    assert needs(2, nodes, quantization="int8") == (4, 0)
-    assert needs(2, nodes, taken={"GPU": 1}) == (4, 0)
+    assert reserved(2, nodes) == (1, 1)
+    assert reserved(2, nodes, threads=3, device="cuda") == (3, 1)
+    assert reserved(2, nodes, device="cpu") == (4, 0)
+    assert reserved(2, nodes, quantization="int8") == (4, 0)
+    assert reserved(2, nodes, taken={"GPU": 1}) == (4, 0)
     with pytest.raises(EkidenError, match="room for 2 of 3 workers with 1 CPU and 1 GPU each"):
-        needs(3, nodes, device="cuda")
+        reserved(3, nodes, device="cuda")
 
 
 def test_a_worker_that_has_reserved_no_gpu_takes_none():
     nodes = [{"CPU": 8, "GPU": 1}]
-    assert needs(1, nodes).confine(make_options()).model.device == "auto"
-    assert needs(2, nodes).confine(make_options()).model.device == "cpu"
+    assert reserved(1, nodes).restrict_device(make_options()).model.device == "auto"
+    assert reserved(2, nodes).restrict_device(make_options()).model.device == "cpu"
 
 
 def test_a_worker_cannot_span_nodes_or_use_what_others_have_reserved():
     with pytest.raises(EkidenError, match="room for 0 of 1"):
-        needs(1, [{"CPU": 2}, {"CPU": 2}], threads=3)
+        reserved(1, [{"CPU": 2}, {"CPU": 2}], threads=3)
     with pytest.raises(EkidenError, match="room for 1 of 2"):
-        needs(2, [{"CPU": 8}], taken={"CPU": 6.5})
+        reserved(2, [{"CPU": 8}], taken={"CPU": 6.5})
 
 
 @settings(derandomize=True, database=None)
@@ -54,9 +54,9 @@ def test_the_default_fits_whenever_anything_does(cpus, workers):
     nodes = [{"CPU": count} for count in cpus]
     if sum(cpus) < workers:
         with pytest.raises(EkidenError):
-            needs(workers, nodes)
+            reserved(workers, nodes)
         return
-    each = needs(workers, nodes).cpus
+    each = reserved(workers, nodes).cpus
     survivors = sorted(cpus)[:-1] if sum(cpus) - max(cpus) >= workers else cpus
     assert sum(count // each for count in survivors) >= workers
 
