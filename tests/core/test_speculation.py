@@ -37,14 +37,14 @@ def test_a_guess_is_what_followed_last_time_and_grows_while_it_is_right():
     tokens = [*text, 7, *text[:6]]
     proposer, sizes = NgramProposer(tokens), []
     for _ in range(3):
-        guess = proposer.guess(limit=20)
-        assert guess == text[len(tokens) - 41 :][: len(guess)]
-        proposer.learn(len(guess), right=len(guess))
-        tokens += guess
-        sizes.append(len(guess))
+        propose = proposer.propose(limit=20)
+        assert propose == text[len(tokens) - 41 :][: len(propose)]
+        proposer.learn(len(propose), right=len(propose))
+        tokens += propose
+        sizes.append(len(propose))
     assert sizes == [2, 5, 11]
 
 
 @pytest.mark.parametrize("tokens", [[5], [5, 5], [1, 2, 3, 4, 2, 3], list(range(50))])
 def test_there_is_no_guess_without_three_tokens_that_have_appeared_before(tokens):
-    assert NgramProposer(tokens).guess(limit=5) == []
+    assert NgramProposer(tokens).propose(limit=5) == []

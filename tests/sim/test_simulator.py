@@ -87,7 +87,7 @@ def last_token_twice(monkeypatch):
     def _(finish, loader, sequence):
         finish(loader, sequence)
         if len(loader._layout.groups) == 1 and loader._layout.groups[0].kind == "state":
-            sequence.computed -= 1
+            sequence.num_computed_tokens -= 1
 
 
 def reused_boot_id(monkeypatch):

@@ -7,11 +7,11 @@ from ekiden.protocol.requests import Finish, Generate, Output
 
 def append_tokens(sequence: SequenceState, goal: Generate, result: SequenceOutput) -> Output:
     """Append the tokens to the sequence, as far as the first that ends its answer."""
-    position, start = sequence.written, len(sequence.tokens)
+    position, start = sequence.num_output_tokens, len(sequence.tokens)
     finish: Finish | None = None
     for token in result.tokens:
         sequence.tokens.append(token)
-        if token in goal.stop_tokens or sequence.written == goal.max_tokens:
+        if token in goal.stop_tokens or sequence.num_output_tokens == goal.max_tokens:
             finish = "stop" if token in goal.stop_tokens else "length"
             break
     scores, sequence.scores = sequence.scores, None

@@ -204,11 +204,11 @@ class EngineCore:
                 right = len(result.tokens) - 1
                 sequence.proposer.learn(guessed, right)
                 context.totals.drafted.update(right=right, wrong=guessed - right)
-        sequence.computed = end
+        sequence.num_computed_tokens = end
         context.totals.computed += max(min(end, len(request.prompt)) - chunk.start, 0)
         sequence.counted = max(sequence.counted, end)
         if context.config.prefix_caching:
-            self._stores.save(sequence.tables.publish(sequence.keys, chunk.start, end))
+            self._stores.save(sequence.tables.publish(sequence.block_hashes, chunk.start, end))
         sequence.tables.trim(end)
         if output and output.finish:
             self._close(sequence, output)
@@ -219,8 +219,11 @@ class EngineCore:
             self._export(sequence, request.goal, chunk.start)
 
     def _export(self, sequence: SequenceState, goal: Export, before: int) -> None:
-        finished = sequence.computed - sequence.computed % self._context.config.layout.block_size
-        if sequence.computed == sequence.target:
+        finished = (
+            sequence.num_computed_tokens
+            - sequence.num_computed_tokens % self._context.config.layout.block_size
+        )
+        if sequence.num_computed_tokens == sequence.prefill_end:
             self._close(sequence, "length")
         elif (
             goal.in_parts and finished > before and (part := self._leases.grant(sequence, finished))
@@ -230,7 +233,7 @@ class EngineCore:
     def _take_mask(self, masked: MaskReady) -> None:
         if (sequence := self._masks.take(masked)) and not masked.grammar_bitmask:
             text = (
-                f"The answer's grammar failed after {sequence.written:,} tokens: {masked.problem}. "
+                f"The answer's grammar failed after {sequence.num_output_tokens:,} tokens: {masked.problem}. "
                 "Correct or simplify it."
             )
             self._fail(sequence, Failed(sequence.request.id, "invalid", text))
@@ -266,9 +269,13 @@ class EngineCore:
         if not isinstance(ending, str):
             last: messages.Message = ending
         elif sequence.goal is not None:
-            last = Output(request.id, sequence.choice, sequence.written, (), finish=ending)
+            last = Output(
+                request.id, sequence.choice, sequence.num_output_tokens, (), finish=ending
+            )
         else:
-            ticket = None if ending == "abort" else self._leases.grant(sequence, sequence.target)
+            ticket = (
+                None if ending == "abort" else self._leases.grant(sequence, sequence.prefill_end)
+            )
             last = Exported(request.id, ticket, cached_tokens=sequence.cached or 0)
         if not (choices and isinstance(last, Failed)):  # a failure speaks for the whole request
             self._context.send(sequence.link, last)

@@ -19,7 +19,7 @@ class NgramProposer:
         self._misses = 0
         self._reach = 2  # grows while whole guesses come true
 
-    def guess(self, limit: int) -> list[int]:
+    def propose(self, limit: int) -> list[int]:
         packed, tokens = self._packed, self._tokens
         packed += array("I", tokens[len(packed) // _WIDTH :]).tobytes()
         start = max(len(tokens) - _SEARCHED_TOKENS, 0) * _WIDTH

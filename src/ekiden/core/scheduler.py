@@ -99,7 +99,7 @@ class Scheduler:
     def _make_room(self, may_preempt: bool) -> None:
         """Give each running sequence room for one more token, at the cost of the youngest."""
         for sequence in list(self._queues.running):
-            wanted = sequence.computed + 1
+            wanted = sequence.num_computed_tokens + 1
             while sequence.phase is Phase.RUNNING and sequence.tables.grow(wanted) < wanted:
                 if not may_preempt:
                     break
@@ -111,21 +111,21 @@ class Scheduler:
             return 0
         # The last token always runs, and so does any whose successor has no score yet.
         limit = len(sequence.tokens) - 1 if sequence.scores is None else len(sequence.scores)
-        has = in_pool(self._context.block_pool, sequence.keys)
+        has = in_pool(self._context.block_pool, sequence.block_hashes)
         return resume_position(self._config.layout, has, limit)
 
     def _resume(self, batch: ScheduledStep, sequence: SequenceState, position: int) -> int | None:
-        copies = sequence.tables.resume(sequence.keys, position, sequence.end, batch.holder)
+        copies = sequence.tables.resume(sequence.block_hashes, position, sequence.end, batch.holder)
         if copies is None:
             return None
         batch.before += copies
-        sequence.computed = position
+        sequence.num_computed_tokens = position
         self._loader.forget(sequence, "unneeded")
         self._queues.move(sequence, Cause.ADMIT)
         return position
 
     def _add(self, batch: ScheduledStep, sequence: SequenceState) -> None:
-        start = sequence.computed
+        start = sequence.num_computed_tokens
         if start == sequence.end:
             batch.ready.append(sequence)
             return
@@ -133,7 +133,9 @@ class Scheduler:
         if not batch.budget or start == last:
             return
         stops = (
-            [*sequence.snapshot_at, sequence.target] if sequence.siblings else sequence.snapshot_at
+            [*sequence.snapshot_at, sequence.prefill_end]
+            if sequence.siblings
+            else sequence.snapshot_at
         )
         end = min([last, start + batch.budget, *(at for at in stops if at > start)])
         end = sequence.tables.grow(end)
@@ -141,7 +143,7 @@ class Scheduler:
             return
         batch.budget -= end - start
         batch.slices[sequence] = _slice(sequence, start, end)
-        if sequence.siblings and start == sequence.target:
+        if sequence.siblings and start == sequence.prefill_end:
             self._fork(batch, sequence)
 
     def _speculate(self, batch: ScheduledStep) -> None:
@@ -156,13 +158,13 @@ class Scheduler:
                 continue
             # The same tokens must be banned in every row.
             last = min(goal.min_tokens, goal.max_tokens) if draw.banned else goal.max_tokens
-            guess = sequence.proposer.guess(min(share, last - sequence.written - 1))
-            if guess := guess[: sequence.tables.grow(end + len(guess)) - end]:
+            propose = sequence.proposer.propose(min(share, last - sequence.num_output_tokens - 1))
+            if propose := propose[: sequence.tables.grow(end + len(propose)) - end]:
                 batch.slices[sequence] = SequenceChunk(
-                    (*chunk.tokens, *guess),
+                    (*chunk.tokens, *propose),
                     chunk.start,
                     sequence.tables.view(),
-                    replace(draw, num_draft_tokens=len(guess)),
+                    replace(draw, num_draft_tokens=len(propose)),
                 )
 
     def _fork(self, batch: ScheduledStep, parent: SequenceState) -> None:
@@ -171,15 +173,18 @@ class Scheduler:
         for sibling in siblings:
             if sibling.phase is Phase.CLOSED:
                 continue
-            sibling.cached, sibling.counted = parent.cached, parent.target
+            sibling.cached, sibling.counted = parent.cached, parent.prefill_end
             copies = None
             if self._queues.active < self._config.max_num_seqs:
-                copies = sibling.tables.fork(parent.tables, parent.target, batch.holder)
+                copies = sibling.tables.fork(parent.tables, parent.prefill_end, batch.holder)
             if copies is None:
                 self._queues.enqueue(sibling, first=True)
                 continue
             batch.before += copies
-            sibling.computed, sibling.grammar_bitmask = parent.target, parent.grammar_bitmask
+            sibling.num_computed_tokens, sibling.grammar_bitmask = (
+                parent.prefill_end,
+                parent.grammar_bitmask,
+            )
             self._queues.move(sibling, Cause.ADMIT)
             self._add(batch, sibling)
 

@@ -31,12 +31,12 @@ class SequenceState:
         self._fingerprint = config.fingerprint
         self._given = self.goal.output if self.goal else ()
         # The edge of the prefill, for every model and route: all that we were given but one token.
-        self.target = len(request.prompt) + len(self._given) - 1
+        self.prefill_end = len(request.prompt) + len(self._given) - 1
         self.tables = BlockTables(config.layout, context.block_pool, ("sequence", self.serial))
         self.phase = Phase.QUEUED
         self.arrived = context.timers.now
         self.origin: Origin = "local"
-        self.computed = 0  # positions before this are valid in every group
+        self.num_computed_tokens = 0  # positions before this are valid in every group
         self.counted = 0  # prompt tokens before this are in the engine's totals
         self.cached: int | None = None  # what the first admission found
         self.siblings: list[
@@ -65,7 +65,7 @@ class SequenceState:
     @property
     def end(self) -> int:
         """The position before which everything known is to be computed."""
-        return len(self.tokens) if self.goal else self.target
+        return len(self.tokens) if self.goal else self.prefill_end
 
     @property
     def awaits_mask(self) -> bool:
@@ -74,10 +74,10 @@ class SequenceState:
     @property
     def banned(self) -> Tokens:
         goal = self.goal
-        return goal.stop_tokens if goal and self.written < goal.min_tokens else ()
+        return goal.stop_tokens if goal and self.num_output_tokens < goal.min_tokens else ()
 
     @property
-    def written(self) -> int:
+    def num_output_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
 
@@ -120,7 +120,7 @@ class RequestQueues:
             self.enqueue(sequence)
         elif phase is Phase.PREEMPTED:
             sequence.tables.clear()
-            sequence.computed = 0
+            sequence.num_computed_tokens = 0
             self.enqueue(sequence, first=True)
         self._report(sequence)
         return True
@@ -130,8 +130,10 @@ class RequestQueues:
         stage, goal = _STAGES.get(sequence.phase), sequence.goal
         if stage is None or (goal and sequence.choice != goal.choices[0]):
             return
-        if stage == "prefill" and goal and sequence.computed >= sequence.target:
+        if stage == "prefill" and goal and sequence.num_computed_tokens >= sequence.prefill_end:
             stage = "decode"
         age = self._context.timers.now - sequence.arrived
-        progress = Progress(sequence.request.id, stage, age, sequence.computed, sequence.origin)
+        progress = Progress(
+            sequence.request.id, stage, age, sequence.num_computed_tokens, sequence.origin
+        )
         self._context.send(sequence.link, progress)

@@ -35,12 +35,14 @@ class Snapshots:
         """Choose the positions at which a newly admitted sequence's chunks must end."""
         if not self._groups:
             return
-        count = sequence.target // self._size
-        shared = next((i for i in range(count) if sequence.keys[i] not in self._seen), count)
+        count = sequence.prefill_end // self._size
+        shared = next(
+            (i for i in range(count) if sequence.block_hashes[i] not in self._seen), count
+        )
         sequence.snapshot_at = (shared * self._size, count * self._size)
         for index in reversed(range(count)):
-            self._seen[sequence.keys[index]] = None
-            self._seen.move_to_end(sequence.keys[index])
+            self._seen[sequence.block_hashes[index]] = None
+            self._seen.move_to_end(sequence.block_hashes[index])
         while len(self._seen) > MAX_REMEMBERED_BLOCKS:
             self._seen.popitem(last=False)
 
@@ -50,7 +52,7 @@ class Snapshots:
         in_answer = position == len(sequence.tokens) and position % self._size == 0
         if not self._groups or not (in_answer or position in sequence.snapshot_at):
             return []
-        key, tables = sequence.keys[position // self._size - 1], sequence.tables.view()
+        key, tables = sequence.block_hashes[position // self._size - 1], sequence.tables.view()
         missing = [group for group in self._groups if self._block_pool.find(group, key) is None]
         if not all(self._block_pool.available(group) for group in missing):
             return []
@@ -60,7 +62,7 @@ class Snapshots:
         ]
 
     def publish(self, sequence: SequenceState, position: int, copies: list[BlockCopy]) -> None:
-        key = sequence.keys[position // self._size - 1]
+        key = sequence.block_hashes[position // self._size - 1]
         for copy in copies:
             self._block_pool.publish(copy.group, copy.target, key)
         if position > len(sequence.request.prompt) and position not in sequence.snapshot_at:

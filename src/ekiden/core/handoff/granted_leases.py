@@ -38,7 +38,7 @@ class GrantedLeases:
     def grant(self, sequence: SequenceState, tokens: int) -> Ticket | None:
         """Lease a sequence's first `tokens` positions, unless that is nothing or too much."""
         context, config = self._context, self._context.config
-        complete = tokens == sequence.target
+        complete = tokens == sequence.prefill_end
         blocks = sequence.tables.covering(tokens, complete)
         if not any(blocks) or not self._may_pin(sequence, blocks):
             return None

@@ -58,7 +58,9 @@ class HeldLeases:
             self._warn(f"A prefiller differs from this worker in {field}. Recomputing.")
             return "mismatched"
         fits = (
-            ticket.tokens == sequence.target if ticket.complete else ticket.tokens < sequence.target
+            ticket.tokens == sequence.prefill_end
+            if ticket.complete
+            else ticket.tokens < sequence.prefill_end
         )
         tokens, salt = sequence.tokens[: ticket.tokens], sequence.request.cache_salt
         if not fits or ticket.digest != digest_tokens(tokens, salt, config.cluster_key):

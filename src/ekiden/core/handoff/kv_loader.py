@@ -83,14 +83,16 @@ class KVLoader:
         def peer_pays(position: int) -> bool:
             return peer is not None and len(sequence.tokens) - position >= peer.remote_from
 
-        local = in_pool(self._context.block_pool, sequence.keys)
+        local = in_pool(self._context.block_pool, sequence.block_hashes)
         return make_plan(
-            self._layout, local, sequence.offers, resumable, sequence.target, peer_pays
+            self._layout, local, sequence.offers, resumable, sequence.prefill_end, peer_pays
         )
 
     def reserve(self, sequence: SequenceState, plan: LoadPlan) -> int | None:
         """Set room aside. Returns how many tokens need no loading, or None if there is no room."""
-        if not sequence.tables.reserve(sequence.keys, plan.cached, plan.position, sequence.end):
+        if not sequence.tables.reserve(
+            sequence.block_hashes, plan.cached, plan.position, sequence.end
+        ):
             return None
         filled = plan.cached * self._layout.block_size
         self._progress[sequence] = _Reservation(plan, filled, deque(plan.segments))
@@ -198,7 +200,7 @@ class KVLoader:
             if group.kind is Kind.FULL
         ]
         entries = tuple(
-            sequence.tables.entry(sequence.keys, number, index)
+            sequence.tables.entry(sequence.block_hashes, number, index)
             for number, indices in (tail(self._layout, segment.stop) if segment.tail else full)
             for index in indices
         )
@@ -223,9 +225,9 @@ class KVLoader:
         totals.loaded_bytes += sum(groups[g].block_bytes for g, _ in destinations(load.transfer))
         self._end(load, "loaded")
         if self._context.config.prefix_caching:
-            fresh = sequence.tables.publish(sequence.keys, progress.filled, end, Kind.FULL)
+            fresh = sequence.tables.publish(sequence.block_hashes, progress.filled, end, Kind.FULL)
             if with_tail:
-                fresh += sequence.tables.publish(sequence.keys, 0, end, Kind.WINDOW)
+                fresh += sequence.tables.publish(sequence.block_hashes, 0, end, Kind.WINDOW)
             # Not by name alone: Mooncake's connector and its store have the same one.
             self._stores.save(fresh, came_from=origin if isinstance(load.origin, Segment) else None)
         progress.filled = sequence.counted = end
@@ -237,7 +239,7 @@ class KVLoader:
 
     def _finish(self, sequence: SequenceState) -> None:
         plan = self._progress[sequence].plan
-        sequence.computed = plan.position
+        sequence.num_computed_tokens = plan.position
         if sequence.origin != "fallback":
             sequence.origin = "peer" if plan.peer else "store"
         self.forget(sequence, "unneeded")

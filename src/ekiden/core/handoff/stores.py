@@ -34,9 +34,9 @@ class Stores:
             return
         context, layout = self._context, self._context.config.layout
         position = resume_position(
-            layout, in_pool(context.block_pool, sequence.keys), sequence.target
+            layout, in_pool(context.block_pool, sequence.block_hashes), sequence.prefill_end
         )
-        have, count = position // layout.block_size, sequence.target // layout.block_size
+        have, count = position // layout.block_size, sequence.prefill_end // layout.block_size
         if have < count:
             self._ask(sequence, have, count)
         self._refresh(sequence, have)
@@ -83,7 +83,7 @@ class Stores:
                 layout.needed(group, position).start if group.kind is Kind.WINDOW else have, count
             )
         ]
-        keys = tuple((number, sequence.keys[index]) for number, index in wanted)
+        keys = tuple((number, sequence.block_hashes[index]) for number, index in wanted)
         sequence.offers = {store: set() for store in self._names}
         self._asked[sequence] = {context.serial(): store for store in self._names}
         for op, store in self._asked[sequence].items():
@@ -103,7 +103,11 @@ class Stores:
         full = [
             (n, range(have)) for n, group in enumerate(layout.groups) if group.kind is Kind.FULL
         ]
-        used = [(n, sequence.keys[i]) for n, indices in full + tail(layout, have) for i in indices]
+        used = [
+            (n, sequence.block_hashes[i])
+            for n, indices in full + tail(layout, have)
+            for i in indices
+        ]
         keys = tuple(self._note(used))
         for store in self._names if keys else ():
             op = context.serial()
