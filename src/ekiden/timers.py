@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 
 class Timers:
-    """Named, cancellable actions. `now` is the last time that the driver told us."""
+    """Named, cancellable actions. `now` is the last time that the event loop told us."""
 
     def __init__(self) -> None:
         self.now = 0.0

@@ -3,9 +3,9 @@
 import pytest
 
 from ekiden.protocol.events import ComputeMask, MaskReady, ReleaseGrammar
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Abort, Submit
 from ekiden.protocol.requests import Failed, Grammar, Output
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from ekiden.sim.model import mask
 from tests.support.core_harness import BLOCK, LAYOUTS, CoreHarness, generate, pair, prompt
 
@@ -33,12 +33,13 @@ def test_an_answer_waits_for_its_masks_and_nobody_waits_for_it(layout, handed_of
     rig.assert_exact(bystander)
     assert not [output for output in rig.seen(Output) if output.id == "formed"]
 
-    before = len(rig.seen(ForwardBatch))
+    before = len(rig.seen(SchedulerOutput))
     answer_questions(rig, "D")
     rig.assert_exact(formed)
-    draws = [chunk.sample for step in rig.seen(ForwardBatch)[before:] for chunk in step.chunks]
+    samples = [chunk.sample for step in rig.batches[before:] for chunk in step.chunks]
     assert {
-        (draw.grammar_bitmask == mask(draw.output, ()), draw.num_draft_tokens) for draw in draws
+        (metadata.grammar_bitmask == mask(tuple(metadata.output), ()), metadata.num_draft_tokens)
+        for metadata in samples
     } == {(True, 0)}
     assert {c.sequence for c in rig.seen(ComputeMask)} == {
         c.sequence for c in rig.seen(ReleaseGrammar)

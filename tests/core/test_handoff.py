@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from ekiden.protocol.events import Transfer, Warn
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Claim, Confirmed, Offer, Release, Renew, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Output, Request
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from ekiden.protocol.tickets import UNREADABLE
 from tests.support.core_harness import BLOCK, HYBRID, LAYOUTS, generate, pair, prompt
 
@@ -28,7 +28,7 @@ def test_the_decoder_computes_only_the_last_token(layout, length):
 def test_a_one_token_export_makes_no_lease_and_no_ticket():
     rig, _, _ = pair()
     assert rig.export("P", prompt(1)) is None
-    assert not rig.seen(ForwardBatch)
+    assert not rig.seen(SchedulerOutput)
     rig.assert_nothing_held()
 
 
@@ -92,11 +92,11 @@ def test_the_decoder_pulls_finished_chunks_while_the_prefill_goes_on(layout):
     rig, _, decoder = pair(layout, max_num_batched_tokens=8)
     request = generate("a", prompt(30))
     rig.send("D", Submit(request, remote_from=0))
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     rig.send("P", Submit(Request("a", request.prompt, Export(in_parts=True))))
     loaded = []
     while not (rig.seen(Exported) and rig.seen(Exported)[-1].final):
-        rig.carry_out(*rig.take(ForwardBatch))
+        rig.carry_out(*rig.take(SchedulerOutput))
         rig.send("D", Offer("a", rig.seen(Exported)[-1].ticket))
         loaded.append(decoder.status.prompt_tokens.loaded["tcp"])
     rig.hold()

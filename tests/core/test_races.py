@@ -14,9 +14,9 @@ from ekiden.protocol.events import (
     Stuck,
     Transfer,
 )
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Abort, Claim, Confirmed, Offer, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Failed, Output, Request
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from tests.support.core_harness import CLIENT, HYBRID, CoreHarness, generate, pair, prompt
 
 
@@ -29,7 +29,7 @@ def hang_up(rig, name, how):
 
 
 @pytest.mark.parametrize("how", ["abort", "disconnect"])
-@pytest.mark.parametrize("phase", [Claim, Transfer, Confirmed, ForwardBatch])
+@pytest.mark.parametrize("phase", [Claim, Transfer, Confirmed, SchedulerOutput])
 def test_a_hang_up_in_each_phase_of_a_load_leaves_nothing(phase, how):
     rig, _, _ = pair(HYBRID)
     ticket = rig.export("P", prompt(10))
@@ -43,7 +43,7 @@ def test_a_hang_up_in_each_phase_of_a_load_leaves_nothing(phase, how):
 def test_a_hang_up_in_the_queue_releases_the_ticket():
     rig, prefiller, _ = pair(max_num_seqs=1)
     ticket = rig.export("P", prompt(10))
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     rig.send(
         "D", Submit(generate("ahead", prompt(3))), Submit(generate("a", prompt(10), ticket=ticket))
     )
@@ -60,9 +60,9 @@ def test_a_ticket_that_arrives_after_the_hang_up_is_released():
 
 def test_a_hang_up_during_an_export_ends_the_leases_on_its_parts():
     rig, prefiller, _ = pair(max_num_batched_tokens=8)
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     rig.send("P", Submit(Request("a", prompt(30), Export(in_parts=True))))
-    rig.carry_out(*rig.take(ForwardBatch))
+    rig.carry_out(*rig.take(SchedulerOutput))
     assert prefiller.status.leases == 1
     hang_up(rig, "P", "abort")
     rig.assert_nothing_held()
@@ -119,9 +119,9 @@ def test_late_bytes_of_an_aborted_request_miss_its_successor():
     rig.hold(Transfer)
     rig.hand_off(generate("a", prompt(10)))
     successor = generate("b", prompt(10, variant=1), max_tokens=8)
-    rig.hold(Transfer, ForwardBatch)
+    rig.hold(Transfer, SchedulerOutput)
     rig.send("D", Abort("a"), Submit(successor))
-    rig.carry_out(*rig.take(ForwardBatch))
+    rig.carry_out(*rig.take(SchedulerOutput))
     assert rig.seen(Cancel)
     assert decoder.status.quarantined_blocks == 3
     rig.carry_out(*rig.take(Transfer))  # completes after its request has closed
@@ -166,7 +166,7 @@ def test_renewals_outlast_a_long_queue_up_to_a_maximum_age_whatever_the_clocks_s
     rig, prefiller, decoder = pair(max_num_seqs=1)
     prefiller.clock_offset, decoder.clock_offset = 1e6, 3.0
     request = generate("a", prompt(10), ticket=rig.export("P", prompt(10)))
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     rig.send("D", Submit(generate("ahead", prompt(3, variant=1))), Submit(request))
     rig.wait(30 * terms)
     rig.hold()

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from ekiden.protocol.events import Settled, Transfer
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Abort, Submit
 from ekiden.protocol.requests import Failed, Output, Sampling
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from ekiden.sim.model import VOCAB_SIZE, answer
 from tests.support.core_harness import (
     BLOCK,
@@ -43,7 +43,7 @@ def test_a_long_prompt_runs_in_chunks_beside_a_stream_that_misses_no_step():
     stream, long = generate("stream", prompt(1), 6), generate("long", prompt(30, 1), 1)
     rig.send("E", Submit(stream), Submit(long))
     rig.assert_exact(stream, long)
-    sizes = [[len(chunk.tokens) for chunk in step.chunks] for step in rig.seen(ForwardBatch)]
+    sizes = [[len(chunk.tokens) for chunk in step.chunks] for step in rig.batches]
     assert sizes == [[1, 7], [1, 7], [1, 7], [1, 7], [1, 2], [1]]
 
 
@@ -101,7 +101,7 @@ def test_whole_blocks_plus_one_token_are_exported_again_with_no_compute(layout):
     rig, _, decoder = pair(layout)
     tokens = prompt(3 * BLOCK + 1)
     tickets = [rig.export("P", tokens), rig.export("P", tokens)]
-    assert len(rig.seen(ForwardBatch)) == 1
+    assert len(rig.seen(SchedulerOutput)) == 1
     for name, ticket in zip("ab", tickets, strict=True):
         decoder = rig.start("D")
         request = generate(name, tokens, ticket=ticket)
@@ -128,12 +128,12 @@ def test_a_load_that_fails_in_one_group_rewinds_them_all():
 
 def test_a_windows_use_of_the_cache_stays_flat():
     rig, engine = lone(WINDOWED)
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     request, held = generate("a", prompt(6), max_tokens=60), set()
     rig.send("E", Submit(request))
     while rig.pending:
         held.add(engine.status.blocks.held)
-        rig.carry_out(*rig.take(ForwardBatch))
+        rig.carry_out(*rig.take(SchedulerOutput))
     rig.assert_exact(request)
     assert held == {2, 3}
 
@@ -149,13 +149,13 @@ def test_state_and_windows_send_the_same_bytes_for_any_prompt(layout, sent, leng
 
 
 @every_layout
-def test_a_prompts_scores_are_right_though_it_is_cached_chunked_and_offered_a_ticket(layout):
+def test_a_prompts_logprobs_are_right_though_it_is_cached_chunked_and_offered_a_ticket(layout):
     rig, _, _ = pair(layout, max_num_batched_tokens=5)
     rig.send("D", Submit(generate("warm", prompt(18))))
     request = generate("a", prompt(18), prompt_logprobs=True, ticket=rig.export("P", prompt(18)))
     rig.send("D", Submit(request))
-    scores = [score for output in rig.seen(Output) for score in output.prompt_logprobs]
-    assert scores == answer(layout, request, 0)[1][:17]
+    logprobs = [asked for output in rig.seen(Output) for asked in output.prompt_logprobs]
+    assert logprobs == answer(layout, request, 0)[1][:17]
     rig.assert_nothing_held()
 
 
@@ -172,7 +172,7 @@ def test_stop_tokens_end_an_answer_but_not_before_min_tokens():
 
 def test_the_other_choices_go_on_when_the_first_is_aborted_before_they_fork():
     rig, _ = lone(HYBRID, max_num_batched_tokens=4)
-    rig.hold(ForwardBatch)
+    rig.hold(SchedulerOutput)
     rig.send("E", Submit(generate("a", prompt(10), choices=(0, 1, 2))))
     rig.send("E", Abort("a", 0))
     rig.hold()

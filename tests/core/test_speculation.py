@@ -1,23 +1,23 @@
 import pytest
 
-from ekiden.core.ngram_proposer import NgramProposer
-from ekiden.protocol.forward_batch import ForwardBatch
+from ekiden.core.speculation import NgramProposer
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Sampling
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from tests.support.core_harness import LAYOUTS, CoreHarness, generate, prompt
 
 REPETITIVE = Sampling(seed=4, logprobs=0)  # the digest model mostly repeats itself on even seeds
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_guesses_save_steps_and_change_nothing_but_are_never_made_on_recurrent_state(name):
+def test_draft_tokens_save_steps_and_change_nothing_but_are_never_made_on_recurrent_state(name):
     rig = CoreHarness(LAYOUTS[name])
     engine = rig.start("E", speculation_rows=12)
     request = generate("a", prompt(5), 120, REPETITIVE, min_tokens=60, stop_tokens=(0,))
     rig.send("E", Submit(request))
     rig.assert_exact(request)
     rig.assert_nothing_held()
-    drafted, steps = engine.status.drafted_tokens, len(rig.seen(ForwardBatch))
+    drafted, steps = engine.status.drafted_tokens, len(rig.seen(SchedulerOutput))
     if name in ("recurrent", "hybrid"):
         assert not drafted
     else:
@@ -25,26 +25,26 @@ def test_guesses_save_steps_and_change_nothing_but_are_never_made_on_recurrent_s
         assert steps < len(rig.answer(request)[0]) - 5
 
 
-def test_a_full_step_takes_no_guesses():
+def test_a_full_step_takes_no_draft_tokens():
     rig = CoreHarness()
     engine = rig.start("E", blocks=256, speculation_rows=12)
     rig.send("E", *(Submit(generate(str(i), prompt(5, i), 40, REPETITIVE)) for i in range(12)))
     assert not engine.status.drafted_tokens
 
 
-def test_a_guess_is_what_followed_last_time_and_grows_while_it_is_right():
+def test_a_draft_is_what_followed_last_time_and_grows_while_it_is_right():
     text = list(range(100, 140))
     tokens = [*text, 7, *text[:6]]
     proposer, sizes = NgramProposer(tokens), []
     for _ in range(3):
-        propose = proposer.propose(limit=20)
-        assert propose == text[len(tokens) - 41 :][: len(propose)]
-        proposer.learn(len(propose), right=len(propose))
-        tokens += propose
-        sizes.append(len(propose))
+        draft = proposer.propose(limit=20)
+        assert draft == text[len(tokens) - 41 :][: len(draft)]
+        proposer.learn(len(draft), accepted=len(draft))
+        tokens += draft
+        sizes.append(len(draft))
     assert sizes == [2, 5, 11]
 
 
 @pytest.mark.parametrize("tokens", [[5], [5, 5], [1, 2, 3, 4, 2, 3], list(range(50))])
-def test_there_is_no_guess_without_three_tokens_that_have_appeared_before(tokens):
+def test_there_is_no_draft_without_three_tokens_that_have_appeared_before(tokens):
     assert NgramProposer(tokens).propose(limit=5) == []

@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.messages import Submit
 from ekiden.protocol.requests import Output, Sampling
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from tests.support import tiny_models
 from tests.support.core_harness import CoreHarness, generate
 from tests.support.runner_harness import make_runner
@@ -18,7 +18,9 @@ GREEDY = Sampling(temperature=0, logprobs=2)
 SEEDED = Sampling(seed=11, top_p=0.9, top_k=50, frequency_penalty=0.3, logprobs=2)
 
 MODELS = [
-    pytest.param((family, overrides), id=f"{family}-{number}")
+    pytest.param(
+        (family, overrides), id=f"{family}-{number}", marks=[pytest.mark.slow] * bool(number)
+    )
     for family, shapes in tiny_models.SHAPES.items()
     for number, overrides in enumerate(shapes)
 ]
@@ -51,7 +53,7 @@ class RealRig(CoreHarness):
 
     def carry_out(self, name, command):
         node = self.nodes[name]
-        if isinstance(command, ForwardBatch):
+        if isinstance(command, SchedulerOutput):
             block_pool = node.core.block_pool
             for group, pool in enumerate(node.model.pools):
                 for block in range(len(pool)):
@@ -73,7 +75,7 @@ def check_every_route(folder, lengths, **options):
             generate(f"{route}-{i}", tokens, ANSWER_TOKENS, sampling, cache_salt=str(i), **goal)
             for i, (tokens, sampling) in enumerate(cases)
         ]
-        rig.hold(*[ForwardBatch] * together)
+        rig.hold(*[SchedulerOutput] * together)
         for request in requests:
             send(request)
         rig.hold()
@@ -137,9 +139,9 @@ def test_mamba_exports_whole_blocks_plus_one_token_again_with_no_step_and_at_one
     for length in (17, 161):
         tokens = list(range(length, 2 * length))
         rig.export("P", tokens)
-        steps = len(rig.seen(ForwardBatch))
+        steps = len(rig.seen(SchedulerOutput))
         ticket = rig.export("P", tokens)
-        assert len(rig.seen(ForwardBatch)) == steps
+        assert len(rig.seen(SchedulerOutput)) == steps
         answers = []
         for name, fields in (("local", {}), ("loaded", {"ticket": ticket})):
             decoder, request = (
@@ -157,13 +159,14 @@ def test_every_route_gives_the_same_bits_in_int8(family):
     check_every_route(tiny_models.cached(family), LENGTHS, quantization="int8")
 
 
+@pytest.mark.slow
 def test_every_route_gives_the_same_bits_with_real_weights(default_folder):
     check_every_route(default_folder, LENGTHS)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_speculation_changes_no_token_whether_its_guesses_are_right_or_wrong(family, temperature):
+def test_speculation_changes_no_token_whether_its_drafts_are_accepted_or_not(family, temperature):
     rig, answers = RealRig(tiny_models.cached(family)), []
     two_tokens = ((5, 60.0), (6, 60.0))
     sampling = Sampling(1, temperature, frequency_penalty=0.2, logit_bias=two_tokens, logprobs=1)

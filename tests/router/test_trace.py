@@ -3,7 +3,7 @@
 import pytest
 
 from ekiden.protocol.events import Disconnected, Received, Send, Transfer
-from ekiden.protocol.forward_batch import ForwardBatch
+from ekiden.protocol.scheduler_output import SchedulerOutput
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import UNREADABLE
 from ekiden.router.events import Connected, Start
@@ -56,21 +56,21 @@ def stage_times(span):
 
 
 def test_each_stage_lasts_as_long_as_it_took_whatever_the_workers_clocks_say():
-    cluster = Deployment("P", "D")
+    cluster = Deployment("P", "D", max_steps_in_flight=1)
     cluster.nodes["P"].clock_offset, cluster.nodes["D"].clock_offset = 1000, 5000
-    cluster.hold(ForwardBatch, Transfer)
+    cluster.hold(SchedulerOutput, Transfer)
     cluster.begin(generate("ahead", prompt(30, 1), max_tokens=1))
     cluster.now = 1
     trace = cluster.begin(generate("ours", prompt(30), max_tokens=1))
     for seconds, kind in [
-        (2, ForwardBatch),
+        (2, SchedulerOutput),
         (1, Transfer),
-        (0, ForwardBatch),
-        (3, ForwardBatch),
+        (0, SchedulerOutput),
+        (3, SchedulerOutput),
         (2, Transfer),
-        (5, ForwardBatch),
+        (5, SchedulerOutput),
     ]:
-        if (seconds, kind) == (0, ForwardBatch):  # the other request's token, behind our prefill
+        if (seconds, kind) == (0, SchedulerOutput):  # the other request's token, behind our prefill
             cluster.pending.reverse()
         cluster.after(seconds, kind)
     decode, prefill = trace.spans
@@ -114,9 +114,9 @@ def test_a_transfer_that_times_out_is_shown_with_its_recompute():
 
 def test_a_failover_adds_a_span_and_names_the_lost_worker():
     cluster = Deployment("P", "D")
-    cluster.hold(ForwardBatch)
+    cluster.hold(SchedulerOutput)
     trace = cluster.begin(generate("a", prompt(5)))
-    cluster.after(1, ForwardBatch)
+    cluster.after(1, SchedulerOutput)
     cluster.now, cluster.pending = 3, []
     cluster.route(Disconnected("D"))
     assert (trace.route, trace.failed_over_from) == ("short_prompt", ["D"])
@@ -126,7 +126,7 @@ def test_a_failover_adds_a_span_and_names_the_lost_worker():
 
 def test_a_preempted_request_is_marked():
     cluster = Deployment("D", blocks=8)
-    cluster.hold(ForwardBatch)
+    cluster.hold(SchedulerOutput)
     traces = [cluster.begin(generate(str(i), prompt(12, i), max_tokens=16)) for i in range(2)]
     cluster.hold()
     cluster.route()
@@ -135,9 +135,9 @@ def test_a_preempted_request_is_marked():
 
 def test_a_hand_off_in_many_parts_is_recorded_in_bounded_space():
     cluster = Deployment("P", "D", max_num_batched_tokens=4)
-    cluster.hold(ForwardBatch)
+    cluster.hold(SchedulerOutput)
     trace = cluster.begin(generate("a", prompt(200), max_tokens=1))
     while cluster.router.requests:
-        cluster.after(1, ForwardBatch)
+        cluster.after(1, SchedulerOutput)
     stages = [stage for stage, _ in trace.spans[0].events]
     assert (len(stages), stages[-2:]) == (MAX_EVENTS, ["several", "decode"])

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from collections import Counter
 
@@ -12,7 +13,10 @@ from ekiden.core.handoff.granted_leases import GrantedLeases
 from ekiden.core.handoff.held_leases import HeldLeases
 from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.handoff.transfers import Transfers
+from ekiden.core.speculation import Speculation
+from ekiden.core.steps import StepsInFlight
 from ekiden.kv_cache.block_pool import BlockPool
+from ekiden.kv_cache.block_table import BlockTables
 from ekiden.router.request_state import RequestState
 from ekiden.sim.run import simulate
 from tests.support.servers import EKIDEN
@@ -26,7 +30,13 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
         counts += verdict.counts
     expected = {
         *("exact answer", "failover", "preemption", "abort", "slow reader", "late write"),
-        *("right guess", "wrong guess", "grammar mask"),
+        *(
+            "right draft token",
+            "wrong draft token",
+            "step scheduled ahead",
+            "graceful exit",
+            "grammar mask",
+        ),
         *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
         *(f"{kind} message" for kind in ("lost", "late", "repeated")),
         *(f"lease {end}" for end in ("released", "expired", "revoked")),
@@ -63,7 +73,7 @@ def dropped_release(monkeypatch):
     def _(close, held_leases, held, outcome):
         if outcome == "unneeded":
             held.released = True
-            held_leases._context.timers.cancel(held)
+            held_leases._context.timers.cancel(("renew", held.serial))
         close(held_leases, held, outcome)
 
 
@@ -71,8 +81,8 @@ def no_validation_after_the_read(monkeypatch):
     @wrap(monkeypatch, KVLoader, "settled")
     def _(settled, loader, op, ok):
         settled(loader, op, ok)
-        if op in loader._loader:
-            loader.confirmed(loader._loader[op].op)
+        if op in loader._loads:
+            loader.confirmed(loader._loads[op].op)
 
 
 def free_during_a_write(monkeypatch):
@@ -87,7 +97,7 @@ def last_token_twice(monkeypatch):
     def _(finish, loader, sequence):
         finish(loader, sequence)
         if len(loader._layout.groups) == 1 and loader._layout.groups[0].kind == "state":
-            sequence.num_computed_tokens -= 1
+            sequence.start_at(sequence.num_computed_tokens - 1)
 
 
 def reused_boot_id(monkeypatch):
@@ -114,6 +124,29 @@ def mask_used_twice(monkeypatch):
     monkeypatch.setattr(GrammarMasks, "advance", lambda masks, sequence: None)
 
 
+def free_under_a_step_in_flight(monkeypatch):
+    @wrap(monkeypatch, StepsInFlight, "release")
+    def _(release, in_flight, sequence):
+        release(in_flight, sequence)
+
+
+def look_ahead_past_draft_tokens(monkeypatch):
+    monkeypatch.setattr(Speculation, "needs_tokens_of", lambda speculation, step: False)
+
+
+def lost_block_table_change(monkeypatch):
+    @wrap(monkeypatch, BlockTables, "take_changes")
+    def _(take_changes, tables):
+        return tuple(change for change in take_changes(tables) if len(change.blocks) != 1)
+
+
+def leak_at_the_end_of_a_step(monkeypatch):
+    @wrap(monkeypatch, BlockPool, "drop_all")
+    def _(drop_all, block_pool, holder):
+        if holder[0] != "step":
+            drop_all(block_pool, holder)
+
+
 def lease_that_never_expires(monkeypatch):
     monkeypatch.setattr(GrantedLeases, "renew", lambda leases, name: None)
 
@@ -129,7 +162,11 @@ def lease_that_never_expires(monkeypatch):
         (admission_without_room, "a crash"),
         (failover_with_another_seed, "the answer changed"),
         (mask_used_twice, "the answer changed"),
-        (lease_that_never_expires, "blocks held by [('lease'"),
+        (free_under_a_step_in_flight, "a step could write"),
+        (look_ahead_past_draft_tokens, "the answer changed|let a step write"),
+        (lost_block_table_change, "a crash"),
+        (leak_at_the_end_of_a_step, r"an idle engine has blocks held by \[\('step'"),
+        (lease_that_never_expires, r"blocks held by \[\('lease'"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -137,7 +174,7 @@ def test_the_simulator_finds_a_planted_bug_and_prints_its_seed(monkeypatch, caps
     plant(monkeypatch)
     assert main(["simulate", "--seeds", "5000"]) == 1
     report = capsys.readouterr().err
-    assert symptom in report
+    assert re.search(symptom, report)
     replay = report.rpartition("Replay it with: ekiden ")[2].split()
     assert main(replay) == 1
     monkeypatch.undo()

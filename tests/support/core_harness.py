@@ -1,14 +1,17 @@
 """Real cores wired together by hand, so that a test decides what happens in which order."""
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ekiden.core.context import CoreConfig
 from ekiden.core.engine_core import EngineCore
 from ekiden.kv_cache.layout import Group, Kind, Layout
-from ekiden.protocol.events import Received, Send, Settled, StepDone, Transfer, Warn
-from ekiden.protocol.forward_batch import ForwardBatch
+from ekiden.protocol.events import Received, Send, Settled, Transfer, Warn
 from ekiden.protocol.messages import Offer, Reserved, Submit
+from ekiden.protocol.persistent_batch import PersistentBatch
 from ekiden.protocol.requests import Export, Exported, Generate, Output, Request, Sampling
+from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput
 from ekiden.protocol.tickets import Fingerprint
 from ekiden.sim.model import VOCAB_SIZE, DigestModel, answer
 
@@ -37,6 +40,7 @@ class Node:
     config: CoreConfig
     core: EngineCore
     model: object
+    batch: PersistentBatch
     clock_offset: float = 0.0
 
     @property
@@ -53,6 +57,7 @@ class CoreHarness:
         self.now = 0.0
         self.pending = []  # (node's name, command)
         self.history = []  # every command, likewise
+        self.batches = []  # each step in full, as the model got it
         self.withhold = lambda command: False
         self._boots = 0
 
@@ -78,7 +83,9 @@ class CoreHarness:
             transfer_timeout_seconds=10,
         )
         config = replace(config, **settings)
-        self.nodes[name] = Node(config, EngineCore(config), self.make_model(config))
+        self.nodes[name] = Node(
+            config, EngineCore(config), self.make_model(config), PersistentBatch(len(layout.groups))
+        )
         return self.nodes[name]
 
     def make_model(self, config):
@@ -90,7 +97,9 @@ class CoreHarness:
             node.core.handle(event, self.now + node.clock_offset)
         for command in node.core.plan(self.now + node.clock_offset):
             self.history.append((name, command))
-            if not isinstance(command, Warn) and getattr(command, "link", None) != CLIENT:
+            if isinstance(command, ReleaseSequence):
+                node.batch.release(command.id)
+            elif not isinstance(command, Warn) and getattr(command, "link", None) != CLIENT:
                 self.pending.append((name, command))
 
     def send(self, name, *messages):
@@ -118,11 +127,15 @@ class CoreHarness:
         node = self.nodes[name]
         if isinstance(command, Send):
             self.tell(command.link, Received(name, command.message))
-        elif isinstance(command, ForwardBatch):
-            self.tell(name, StepDone(node.model.run(command)))
+        elif isinstance(command, SchedulerOutput):
+            self.tell(name, node.batch.run(command, partial(self.forward, name)))
         elif isinstance(command, Transfer):
             self.copy(name, command)
             self.tell(name, Settled(command.op, True))
+
+    def forward(self, name, batch):
+        self.batches.append(deepcopy(batch))
+        return self.nodes[name].model.run(batch)
 
     def copy(self, name, transfer):
         ours, theirs = self.nodes[name].model, self.nodes[transfer.endpoint.decode()].model
@@ -173,8 +186,8 @@ class CoreHarness:
     def assert_exact(self, *requests):
         for request in requests:
             for choice in request.goal.choices:
-                tokens, scores = answer(self.layout, request, choice)
-                assert self.answer(request, choice) == (tokens, scores[len(request.prompt) - 1 :])
+                tokens, logprobs = answer(self.layout, request, choice)
+                assert self.answer(request, choice) == (tokens, logprobs[len(request.prompt) - 1 :])
 
     def assert_nothing_held(self):
         for node in self.nodes.values():
@@ -183,9 +196,10 @@ class CoreHarness:
             assert (status.requests.running, status.requests.waiting) == (0, 0)
             assert status.blocks.free + status.blocks.cached == status.blocks.total
             assert node.core.next_deadline() is None
+            assert not node.batch
 
 
 def pair(layout=DENSE, **settings):
-    """A rig with a prefiller P and a decoder D."""
+    """A harness with a prefill worker P and a decode worker D."""
     rig = CoreHarness(layout)
     return rig, rig.start("P", **settings), rig.start("D", **settings)

@@ -1,1 +1,1 @@
-"""One engine's decisions. It has no clock, socket or thread: events in, commands out."""
+"""The scheduler and the hand-off. It has no clock, socket or thread: events in, commands out."""

@@ -1,6 +1,5 @@
-"""What the parts of one core share."""
+"""A core's settings, and the services that its parts share."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from ekiden.kv_cache.block_pool import BlockPool
@@ -9,6 +8,10 @@ from ekiden.protocol.events import Command, Send
 from ekiden.protocol.messages import Message
 from ekiden.protocol.tickets import Fingerprint
 from ekiden.timers import Timers
+
+
+class InvariantError(Exception):
+    """A bug in the core. The engine stops, since a restart costs less than a wrong answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,36 +30,33 @@ class CoreConfig:
     max_num_batched_tokens: int
     max_waiting: int
     prefix_caching: bool
-    speculation_rows: int = 0  # guesses may fill a step up to this many tokens
+    speculation_rows: int = 0  # draft tokens may fill a step up to this many tokens
+    max_steps_in_flight: int = 2
+    # How long before a step should end the next is scheduled. Scheduling it any earlier would
+    # make the requests that arrive meanwhile wait for one more step.
+    lookahead_seconds: float = 0.002
     lease_seconds: float
     transfer_timeout_seconds: float
-
-
-@dataclass
-class Totals:
-    computed: int = 0
-    cached: int = 0
-    loaded: Counter[str] = field(default_factory=Counter)
-    loaded_bytes: int = 0
-    generated: int = 0
-    drafted: Counter[str] = field(default_factory=Counter)
-    preemptions: int = 0
-    handoffs: Counter[str] = field(default_factory=Counter)
-    leases_ended: Counter[str] = field(default_factory=Counter)
 
 
 class Context:
     def __init__(self, config: CoreConfig) -> None:
         self.config = config
         self.block_pool = BlockPool(config.pool_blocks)
-        self.timers = Timers()
-        self.totals = Totals()
-        self.commands: list[Command] = []
+        self.timers = Timers()  # each named by kind and serial, like holders
+        self._commands: list[Command] = []
         self._serial = 0
 
     def serial(self) -> int:
         self._serial += 1
         return self._serial
 
+    def emit(self, command: Command) -> None:
+        self._commands.append(command)
+
     def send(self, link: str, message: Message) -> None:
-        self.commands.append(Send(link, message))
+        self._commands.append(Send(link, message))
+
+    def take_commands(self) -> list[Command]:
+        commands, self._commands = self._commands, []
+        return commands

@@ -1,38 +1,28 @@
-"""The core's three calls, and the start and end of a request."""
+"""The engine core: events in, commands out. It holds the start and the end of every request."""
 
-from ekiden.core.answers import append_tokens
-from ekiden.core.context import Context, CoreConfig
+from typing import assert_never
+
+from ekiden.core.context import Context, CoreConfig, InvariantError
+from ekiden.core.draining import Drain
 from ekiden.core.grammar_masks import GrammarMasks
 from ekiden.core.handoff.granted_leases import GrantedLeases
 from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.handoff.stores import Stores
-from ekiden.core.lifecycle import Cause, Phase
-from ekiden.core.scheduler import ScheduledStep, Scheduler
-from ekiden.core.sequence import RequestQueues, SequenceState
+from ekiden.core.request_queues import RequestQueues
+from ekiden.core.scheduler import Scheduler
+from ekiden.core.sequence import Cause, Phase, SequenceState
 from ekiden.core.snapshots import Snapshots
+from ekiden.core.speculation import Speculation
+from ekiden.core.stats import Stats
+from ekiden.core.steps import Chunk, StepsInFlight
 from ekiden.core.validation import validate_request
 from ekiden.kv_cache.sizing import longest_sequence
-from ekiden.protocol import messages
-from ekiden.protocol.events import (
-    Command,
-    Disconnected,
-    Event,
-    Found,
-    MaskReady,
-    Received,
-    Settled,
-    StepDone,
-    Stuck,
-)
-from ekiden.protocol.forward_batch import SequenceChunk, SequenceOutput
+from ekiden.protocol import events, messages, status
+from ekiden.protocol.forward_batch import SequenceOutput
 from ekiden.protocol.requests import Export, Exported, Failed, Finish, Generate, Output
-from ekiden.protocol.status import (
-    BlockCounts,
-    EngineStatus,
-    PoolStatus,
-    PromptTokens,
-    RequestCounts,
-)
+from ekiden.protocol.scheduler_output import StepDone
+
+_STALL = ("stall", 0)
 
 
 class EngineCore:
@@ -44,89 +34,93 @@ class EngineCore:
         )
         self._context = context = Context(config)
         self.block_pool = context.block_pool
-        self._queues = RequestQueues(context)
-        self._leases = GrantedLeases(context)
+        self._stats = Stats(context)
+        self._queues = RequestQueues(on_move=self._stats.report_progress)
+        self._in_flight = StepsInFlight(context)
+        self._leases = GrantedLeases(context, self._stats)
         self._stores = Stores(context, self._queues)
-        self._loader = KVLoader(context, self._queues, self._stores)
+        self._loader = KVLoader(context, self._queues, self._stores, self._stats)
         self._snapshots = Snapshots(context, self._stores)
         self._masks = GrammarMasks(context)
+        self._speculation = Speculation(context)
+        self._drain = Drain(context)
         self._scheduler = Scheduler(
-            context, self._queues, self._loader, self._snapshots, self._masks
+            context,
+            self._queues,
+            self._in_flight,
+            self._loader,
+            self._snapshots,
+            self._masks,
+            self._speculation,
+            self._stats,
         )
         self._requests: dict[tuple[str, str], dict[int, SequenceState]] = {}  # open choices
-        self._batch: ScheduledStep | None = None  # the step that is being computed
 
-    def handle(self, event: Event, now: float) -> None:
+    def handle(self, event: events.Event, now: float) -> None:
         self._context.timers.advance(now)
         match event:
-            case StepDone(results):
-                self._apply(results)
-            case Received(link, message):
+            case StepDone():
+                self._finish_step(event)
+            case events.Received(link, message):
                 self._receive(link, message)
-            case Settled(op, ok):
+            case events.Settled(op, ok):
                 self._stores.saved(op)
                 self._loader.settled(op, ok)
-            case Found(op, present):
+            case events.Found(op, present):
                 self._stores.found(op, present)
-            case MaskReady():
+            case events.MaskReady():
                 self._take_mask(event)
-            case Stuck(op):
+            case events.Stuck(op):
                 self._loader.stuck(op)
-            case Disconnected(link):
+            case events.Accepted(link):
+                self._drain.accepted(link)
+            case events.Disconnected(link):
                 for _, request in [name for name in self._requests if name[0] == link]:
                     self._abort(link, request, None)
                 self._leases.revoke_link(link)
                 self._loader.unreachable(link)
+                self._drain.disconnected(link)
+            case events.Shutdown(seconds):
+                self._drain.shut_down(seconds)
+            case _:
+                assert_never(event)
 
-    def plan(self, now: float) -> list[Command]:
-        context = self._context
+    def plan(self, now: float) -> list[events.Command]:
+        context, queues = self._context, self._queues
         context.timers.advance(now)
-        if self._batch is not None:
-            self._scheduler.admit(None)
-        while self._batch is None and (self._queues.running or self._queues.waiting):
-            if self._masks.awaited:
-                break
-            # A save holds blocks only for a memory copy: to sit out is cheaper than preemption.
-            batch = self._scheduler.choose(may_preempt=not self._stores.saving)
-            if batch.slices or batch.before:
-                self._batch = batch
-                context.commands.append(batch.step())
-            for sequence in batch.ready:
-                self._close(sequence, "length")
-            if not batch.ready:
-                break
-        if not self._queues.waiting or self._queues.active or self._batch is not None:
-            context.timers.cancel("stall")
-        elif "stall" not in context.timers:
-            context.timers.set("stall", context.config.transfer_timeout_seconds, self._unstall)
-        commands, context.commands = context.commands, []
-        return commands
+        while (queues.running or queues.waiting) and self._start_step():
+            pass
+        if self._in_flight or not queues.waiting or queues.active:
+            context.timers.cancel(_STALL)
+        elif _STALL not in context.timers:
+            context.timers.set(_STALL, context.config.transfer_timeout_seconds, self._unstall)
+        busy = bool(self._requests or self._leases)
+        if not (busy or self._in_flight or self._stores.saving or self._loader.transfers):
+            self._check_idle()
+        self._drain.exit_if_due(busy)
+        return context.take_commands()
 
     def next_deadline(self) -> float | None:
         return self._context.timers.next_deadline()
 
-    def status(self) -> EngineStatus:
-        totals = self._context.totals
+    def status(self) -> status.EngineStatus:
         pools = tuple(
-            PoolStatus(group.kind.value, group.block_bytes, self.block_pool.counts(number))
+            status.PoolStatus(group.kind.value, group.block_bytes, self.block_pool.counts(number))
             for number, group in enumerate(self._context.config.layout.groups)
         )
-        columns = zip(
-            *((p.blocks.total, p.blocks.free, p.blocks.cached, p.blocks.held) for p in pools),
-            strict=True,
-        )
-        return EngineStatus(
-            requests=RequestCounts(self._queues.active, self._queues.queued),
-            blocks=BlockCounts(*map(sum, columns)),
+        counts = ((p.blocks.total, p.blocks.free, p.blocks.cached, p.blocks.held) for p in pools)
+        return status.EngineStatus(
+            requests=status.RequestCounts(self._queues.active, self._queues.queued),
+            blocks=status.BlockCounts(*map(sum, zip(*counts, strict=True))),
             pools=pools,
             leases=len(self._leases),
-            prompt_tokens=PromptTokens(totals.computed, totals.cached, dict(totals.loaded)),
-            generated_tokens=totals.generated,
-            drafted_tokens=dict(totals.drafted),
-            preemptions=totals.preemptions,
-            handoffs=dict(totals.handoffs),
-            leases_ended=dict(totals.leases_ended),
-            loaded_bytes=totals.loaded_bytes,
+            prompt_tokens=self._stats.prompt_tokens,
+            generated_tokens=self._stats.generated_tokens,
+            drafted_tokens=dict(self._speculation.outcomes),
+            preemptions=self._scheduler.preemptions,
+            handoffs=dict(self._loader.held_leases.outcomes),
+            leases_ended=dict(self._leases.endings),
+            loaded_bytes=self._stats.loaded_bytes,
             quarantined_blocks=sum(self._loader.transfers.quarantined),
         )
 
@@ -141,6 +135,10 @@ class EngineCore:
                 self._abort(link, request, choice)
             case messages.Ping(serial):
                 self._context.send(link, messages.Pong(serial, self.status()))
+            case messages.Describe():
+                self._context.emit(events.SendModelFiles(link))
+            case messages.Draining():
+                self._drain.heard(link)
             case messages.Claim():
                 self._leases.claim(link, message)
             case messages.Renew(lease):
@@ -167,74 +165,97 @@ class EngineCore:
             self._loader.offer(None, request.ticket)
             context.send(link, failure)
             return
-        goal = request.goal
-        choices = goal.choices if isinstance(goal, Generate) else (0,)
-        first, *others = sequences = [SequenceState(context, link, request, c) for c in choices]
-        self._requests[link, request.id] = dict(zip(choices, sequences, strict=True))
-        first.siblings = others
-        if isinstance(goal, Generate) and goal.prompt_logprobs:
-            first.scores = []
-        self._loader.expect(first, submit.remote_from)
-        self._queues.enqueue(first)
-        self._stores.look_up(first)
+        sequences = [SequenceState(context, link, request, c) for c in request.goal.choices]
+        self._requests[link, request.id] = {sequence.choice: sequence for sequence in sequences}
+        for sequence in sequences:
+            self._stats.open(sequence)
+        self._loader.expect(sequences[0], submit.remote_from)
+        self._scheduler.add(sequences)
+        self._stores.look_up(sequences[0])
 
-    def _apply(self, results: tuple[SequenceOutput, ...]) -> None:
-        assert self._batch is not None
-        batch, self._batch = self._batch, None
-        for (sequence, chunk), result in zip(batch.slices.items(), results, strict=True):
-            if copies := batch.snapshots.get(sequence):
-                self._snapshots.publish(sequence, chunk.start + len(chunk.tokens), copies)
-            if sequence.phase is Phase.RUNNING:
-                self._advance(sequence, chunk, result)
-        self.block_pool.drop_all(batch.holder)
+    def _start_step(self) -> bool:
+        """Schedule one step, if one is due. Returns whether it is worth trying another."""
+        # Skip a step instead of preempting while a save holds blocks: it only copies memory.
+        step = self._scheduler.schedule(may_preempt=not self._stores.saving)
+        if step is None:
+            self._scheduler.admit(None)
+            return False
+        if has_work := bool(step.chunks or step.before):
+            self._in_flight.submit(step)
+        for sequence in step.nothing_to_compute:
+            self._close(sequence, "length")
+        return has_work or bool(step.nothing_to_compute)
 
-    def _advance(
-        self, sequence: SequenceState, chunk: SequenceChunk, result: SequenceOutput
+    def _finish_step(self, done: StepDone) -> None:
+        step = self._in_flight.finish(done.id)
+        for (sequence, chunk), output in zip(step.chunks.items(), done.outputs, strict=True):
+            if copies := step.snapshots.get(sequence):
+                self._snapshots.publish(sequence, chunk.end, copies)
+            if sequence.phase is Phase.CLOSED:
+                continue
+            if output.prompt_logprobs:
+                sequence.append_prompt_logprobs(output.prompt_logprobs)
+            match sequence.goal:
+                case Generate() as goal if chunk.sample:
+                    self._take_tokens(sequence, goal, chunk, output)
+                case Generate():
+                    self._advance(sequence, chunk.start, chunk.end)
+                case Export(in_parts):
+                    self._advance(sequence, chunk.start, chunk.end)
+                    self._export(sequence, chunk, in_parts)
+                case other:
+                    assert_never(other)
+        self.block_pool.drop_all(step.holder)
+
+    def _take_tokens(
+        self, sequence: SequenceState, goal: Generate, chunk: Chunk, sampled: SequenceOutput
     ) -> None:
-        context, request = self._context, sequence.request
-        end = chunk.start + len(chunk.tokens)
-        if sequence.scores is not None:
-            sequence.scores += result.prompt_logprobs
-        output = None
-        if sequence.goal is not None and chunk.sample is not None:
-            output = append_tokens(sequence, sequence.goal, result)
-            end = len(sequence.tokens) - 1  # what wrong guesses wrote lies beyond this
-            context.totals.generated += len(output.tokens)
-            if guessed := chunk.sample.num_draft_tokens:
-                right = len(result.tokens) - 1
-                sequence.proposer.learn(guessed, right)
-                context.totals.drafted.update(right=right, wrong=guessed - right)
-        sequence.num_computed_tokens = end
-        context.totals.computed += max(min(end, len(request.prompt)) - chunk.start, 0)
-        sequence.counted = max(sequence.counted, end)
-        if context.config.prefix_caching:
-            self._stores.save(sequence.tables.publish(sequence.block_hashes, chunk.start, end))
-        sequence.tables.trim(end)
-        if output and output.finish:
-            self._close(sequence, output)
-        elif output:
-            context.send(sequence.link, output)
-            self._masks.advance(sequence)
-        elif isinstance(request.goal, Export):
-            self._export(sequence, request.goal, chunk.start)
-
-    def _export(self, sequence: SequenceState, goal: Export, before: int) -> None:
-        finished = (
-            sequence.num_computed_tokens
-            - sequence.num_computed_tokens % self._context.config.layout.block_size
+        position = sequence.num_output_tokens
+        finish = sequence.append_tokens(goal, sampled.tokens)
+        count = sequence.num_output_tokens - position
+        if chunk.draft_tokens:
+            self._speculation.verified(sequence, len(chunk.draft_tokens), len(sampled.tokens) - 1)
+        self._advance(sequence, chunk.start, chunk.end + count - 1, count)
+        output = Output(
+            id=sequence.request.id,
+            choice=sequence.choice,
+            position=position,
+            tokens=sampled.tokens[:count],
+            logprobs=sampled.logprobs[:count],
+            finish=finish,
+            cached_tokens=self._stats.cached_tokens(sequence),
+            prompt_logprobs=sequence.take_prompt_logprobs() if position == 0 else (),
         )
-        if sequence.num_computed_tokens == sequence.prefill_end:
+        if finish:
+            self._close(sequence, output)
+            return
+        self._context.send(sequence.link, output)
+        if goal.grammar:
+            self._masks.advance(sequence)
+
+    def _advance(self, sequence: SequenceState, start: int, end: int, generated: int = 0) -> None:
+        """Positions [start, end) now have KV cache."""
+        config = self._context.config
+        sequence.advance(end)
+        self._stats.computed(sequence, start, end, generated)
+        if config.prefix_caching and end - end % config.layout.block_size > start:
+            self._stores.save(sequence.tables.publish(sequence.block_hashes, start, end))
+        sequence.tables.trim(end)
+
+    def _export(self, sequence: SequenceState, chunk: Chunk, in_parts: bool) -> None:
+        finished = chunk.end - chunk.end % self._context.config.layout.block_size
+        if chunk.end == sequence.prefill_end:
             self._close(sequence, "length")
         elif (
-            goal.in_parts and finished > before and (part := self._leases.grant(sequence, finished))
+            in_parts and finished > chunk.start and (part := self._leases.grant(sequence, finished))
         ):
             self._context.send(sequence.link, Exported(sequence.request.id, part, final=False))
 
-    def _take_mask(self, masked: MaskReady) -> None:
-        if (sequence := self._masks.take(masked)) and not masked.grammar_bitmask:
+    def _take_mask(self, mask: events.MaskReady) -> None:
+        if (sequence := self._masks.take(mask)) and not mask.grammar_bitmask:
             text = (
-                f"The answer's grammar failed after {sequence.num_output_tokens:,} tokens: {masked.problem}. "
-                "Correct or simplify it."
+                f"The answer's grammar failed after {sequence.num_output_tokens:,} tokens: "
+                f"{mask.problem}. Correct or simplify it."
             )
             self._fail(sequence, Failed(sequence.request.id, "invalid", text))
 
@@ -259,34 +280,37 @@ class EngineCore:
             self._fail(head, failure)
 
     def _close(self, sequence: SequenceState, ending: Output | Failed | Finish) -> None:
-        """The only way out: sends the last word, pays debts, cancels loads, and drops holds."""
-        if not self._queues.move(sequence, Cause.CLOSE):
-            return
+        """The only exit: sends the final output, releases remote leases, and frees the blocks."""
+        self._queues.move(sequence, Cause.CLOSE)
         request, choices = sequence.request, self._requests[sequence.link, sequence.request.id]
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.link, request.id]
-        if not isinstance(ending, str):
-            last: messages.Message = ending
-        elif sequence.goal is not None:
-            last = Output(
-                request.id, sequence.choice, sequence.num_output_tokens, (), finish=ending
-            )
-        else:
-            ticket = (
-                None if ending == "abort" else self._leases.grant(sequence, sequence.prefill_end)
-            )
-            last = Exported(request.id, ticket, cached_tokens=sequence.cached or 0)
-        if not (choices and isinstance(last, Failed)):  # a failure speaks for the whole request
+        last = self._last_message(sequence, ending) if isinstance(ending, str) else ending
+        if not (choices and isinstance(last, Failed)):  # one failure covers the whole request
             self._context.send(sequence.link, last)
         self._loader.forget(sequence, "aborted")
         self._stores.stop_asking(sequence)
-        self._masks.forget(sequence)
-        if sequence.latest_snapshot is not None:
-            self._snapshots.save(sequence.latest_snapshot)
-        if orphans := [other for other in sequence.siblings if other.phase is Phase.QUEUED]:
-            orphans[0].siblings = orphans[1:]
-            self._queues.enqueue(orphans[0], first=True)
-        # The compute thread may be writing these blocks at this moment.
-        batch = self._batch
-        sequence.tables.clear(batch.holder if batch and sequence in batch.slices else None)
+        for part in (self._masks, self._snapshots, self._speculation, self._scheduler, self._stats):
+            part.forget(sequence)
+        # A step in flight may still write the blocks, so it takes them over.
+        sequence.tables.clear(heir=self._in_flight.release(sequence))
+
+    def _last_message(self, sequence: SequenceState, finish: Finish) -> Output | Exported:
+        name = sequence.request.id
+        match sequence.goal:
+            case Generate():
+                return Output(name, sequence.choice, sequence.num_output_tokens, (), finish=finish)
+            case Export():
+                aborted = finish == "abort"
+                ticket = None if aborted else self._leases.grant(sequence, sequence.prefill_end)
+                return Exported(name, ticket, cached_tokens=self._stats.cached_tokens(sequence))
+            case other:
+                assert_never(other)
+
+    def _check_idle(self) -> None:
+        """With no work in hand, every block must be free or cached."""
+        if problem := self.block_pool.leak():
+            raise InvariantError(f"an idle engine has {problem}")
+        if self._queues.active or self._queues.queued:
+            raise InvariantError("an idle engine has sequences in its queues")

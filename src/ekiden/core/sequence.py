@@ -1,139 +1,163 @@
-"""One choice of one request, and the lines in which such sequences wait or run."""
+"""One choice of one request: its life cycle, its tokens, and how many of them have KV cache.
 
-from collections import OrderedDict
+Only this class assigns to its fields. A feature that needs more, such as a grammar or a load,
+keeps its own state for each sequence.
+"""
+
+from enum import Enum, auto
 from functools import cached_property
+from typing import assert_never
 
-from ekiden.core.context import Context
-from ekiden.core.lifecycle import TRANSITIONS, Cause, Phase
-from ekiden.core.ngram_proposer import NgramProposer
-from ekiden.kv_cache.block_pool import Key
+from ekiden.core.context import Context, InvariantError
 from ekiden.kv_cache.block_table import BlockTables
 from ekiden.kv_cache.prefix_cache import BlockHashes
-from ekiden.protocol.messages import Origin, Progress, RequestStage
-from ekiden.protocol.requests import Generate, Logprob, Request, Tokens
+from ekiden.protocol.cache_identity import CacheIdentity, cache_identity
+from ekiden.protocol.requests import Export, Finish, Generate, Logprob, Request, Tokens
 
-_STAGES: dict[Phase, RequestStage] = {
-    Phase.PREEMPTED: "queue",
-    Phase.RESERVED: "wait",
-    Phase.LOADING: "transfer",
-    Phase.RUNNING: "prefill",
+
+class Phase(Enum):
+    QUEUED = auto()  # holds nothing
+    LOOKUP = auto()  # holds nothing, and waits to hear what the stores have
+    RESERVED = auto()  # holds blocks for its prompt, and waits for a ticket
+    LOADING = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()  # has freed its blocks, and waits at the head of the queue
+    CLOSED = auto()
+
+
+class Cause(Enum):
+    ASK_STORES = auto()
+    ANSWERED = auto()
+    ADMIT = auto()
+    RESERVE = auto()
+    START_LOAD = auto()
+    END_LOAD = auto()
+    ALL_LOADED = auto()
+    LOAD_FAILED = auto()
+    PREEMPT = auto()
+    CLOSE = auto()
+
+
+TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
+    (Phase.QUEUED, Cause.ASK_STORES): Phase.LOOKUP,
+    (Phase.LOOKUP, Cause.ANSWERED): Phase.QUEUED,
+    (Phase.QUEUED, Cause.ADMIT): Phase.RUNNING,
+    (Phase.QUEUED, Cause.RESERVE): Phase.RESERVED,
+    (Phase.RESERVED, Cause.START_LOAD): Phase.LOADING,
+    (Phase.LOADING, Cause.END_LOAD): Phase.RESERVED,
+    (Phase.RESERVED, Cause.ALL_LOADED): Phase.RUNNING,
+    (Phase.RESERVED, Cause.LOAD_FAILED): Phase.PREEMPTED,
+    (Phase.LOADING, Cause.LOAD_FAILED): Phase.PREEMPTED,
+    (Phase.RUNNING, Cause.PREEMPT): Phase.PREEMPTED,
+    (Phase.PREEMPTED, Cause.ADMIT): Phase.RUNNING,
+    (Phase.PREEMPTED, Cause.RESERVE): Phase.RESERVED,
+    **{(phase, Cause.CLOSE): Phase.CLOSED for phase in Phase if phase is not Phase.CLOSED},
 }
 
 
 class SequenceState:
     def __init__(self, context: Context, link: str, request: Request, choice: int) -> None:
-        config = context.config
+        goal = request.goal
         self.serial = context.serial()
         self.link = link
         self.request = request
+        self.goal = goal
         self.choice = choice
-        self.goal = request.goal if isinstance(request.goal, Generate) else None  # None exports
-        self._fingerprint = config.fingerprint
-        self._given = self.goal.output if self.goal else ()
-        # The edge of the prefill, for every model and route: all that we were given but one token.
-        self.prefill_end = len(request.prompt) + len(self._given) - 1
-        self.tables = BlockTables(config.layout, context.block_pool, ("sequence", self.serial))
-        self.phase = Phase.QUEUED
         self.arrived = context.timers.now
-        self.origin: Origin = "local"
+        self.phase = Phase.QUEUED
+        self.tables = BlockTables(
+            context.config.layout, context.block_pool, ("sequence", self.serial)
+        )
+        # Prefill ends one token before the end of the input, for every model and route.
+        self.prefill_end = len(request.prompt) + len(goal.output) - 1
         self.num_computed_tokens = 0  # positions before this are valid in every group
-        self.counted = 0  # prompt tokens before this are in the engine's totals
-        self.cached: int | None = None  # what the first admission found
-        self.siblings: list[
-            SequenceState
-        ] = []  # other choices, which fork from this one at `target`
-        self.scores: list[Logprob] | None = None  # of the prompt, until they are sent
-        self.offers: dict[str, set[tuple[int, int]]] = {}  # each store's (group, index) pairs
-        self.snapshot_at: tuple[int, ...] = ()
-        self.latest_snapshot: Key | None = None  # of the answer
-        self.grammar_bitmask = b""  # its grammar's mask for the next token, once that has come
+        self.num_scheduled_tokens = 0  # the same, once the steps in flight have finished
+        self.num_pending_tokens = 0  # that the steps in flight will sample
+        self.prompt_logprobs: list[Logprob] | None = None  # if asked for, until they are sent
+        self._fingerprint = context.config.fingerprint
+        match goal:
+            case Generate():
+                self._tokens_left_out = 0
+                if goal.prompt_logprobs and choice == goal.choices[0]:
+                    self.prompt_logprobs = []
+            case Export():
+                self._tokens_left_out = 1  # the decode worker runs the last one
+            case _:
+                assert_never(goal)
 
     # Made on first use, so that a queued request's many choices do not each copy its prompt.
-
     @cached_property
     def tokens(self) -> list[int]:
-        return [*self.request.prompt, *self._given]
+        return [*self.request.prompt, *self.goal.output]
 
     @cached_property
-    def keys(self) -> BlockHashes:
-        return BlockHashes(self.tokens, self._fingerprint, self.request.cache_salt)
+    def identity(self) -> CacheIdentity:
+        return cache_identity(self.request, self.tokens)
 
     @cached_property
-    def proposer(self) -> NgramProposer:
-        return NgramProposer(self.tokens)
+    def block_hashes(self) -> BlockHashes:
+        return BlockHashes(self.identity, self._fingerprint)
 
     @property
     def end(self) -> int:
-        """The position before which everything known is to be computed."""
-        return len(self.tokens) if self.goal else self.prefill_end
-
-    @property
-    def awaits_mask(self) -> bool:
-        return self.goal is not None and self.goal.grammar is not None and not self.grammar_bitmask
-
-    @property
-    def banned(self) -> Tokens:
-        goal = self.goal
-        return goal.stop_tokens if goal and self.num_output_tokens < goal.min_tokens else ()
+        """Steps may be scheduled up to this position."""
+        return len(self.tokens) + self.num_pending_tokens - self._tokens_left_out
 
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-
-class RequestQueues:
-    """Every change of phase goes through `move`, which keeps the lines in step with it."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.asking: dict[SequenceState, None] = {}
-        self.waiting: OrderedDict[SequenceState, None] = OrderedDict()
-        self.reserved: dict[SequenceState, None] = {}
-        self.running: dict[SequenceState, None] = {}  # oldest first
-
     @property
-    def active(self) -> int:
-        return len(self.reserved) + len(self.running)
+    def output(self) -> Tokens:
+        return tuple(self.tokens[len(self.request.prompt) :])
 
-    @property
-    def queued(self) -> int:
-        return len(self.asking) + len(self.waiting)
+    def banned(self, goal: Generate) -> Tokens:
+        """The tokens that the next step to be scheduled may not sample."""
+        early = self.num_output_tokens + self.num_pending_tokens < goal.min_tokens
+        return goal.stop_tokens if early else ()
 
-    def enqueue(self, sequence: SequenceState, first: bool = False) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not first)
-
-    def move(self, sequence: SequenceState, cause: Cause) -> bool:
-        phase = TRANSITIONS.get((sequence.phase, cause))
+    def transition(self, cause: Cause) -> None:
+        """Called by `RequestQueues.move` alone, which keeps the queues in step."""
+        phase = TRANSITIONS.get((self.phase, cause))
         if phase is None:
-            return False
-        sequence.phase = phase
-        for line in (self.asking, self.waiting, self.reserved, self.running):
-            line.pop(sequence, None)
-        if phase is Phase.RUNNING:
-            self.running[sequence] = None
-        elif phase in (Phase.RESERVED, Phase.LOADING):
-            self.reserved[sequence] = None
-        elif phase is Phase.LOOKUP:
-            self.asking[sequence] = None
-        elif phase is Phase.QUEUED:
-            self.enqueue(sequence)
-        elif phase is Phase.PREEMPTED:
-            sequence.tables.clear()
-            sequence.num_computed_tokens = 0
-            self.enqueue(sequence, first=True)
-        self._report(sequence)
-        return True
+            raise InvariantError(f"{cause.name} is illegal for a {self.phase.name} sequence")
+        self.phase = phase
 
-    def _report(self, sequence: SequenceState) -> None:
-        """A request's first choice speaks for the others, which fork from it."""
-        stage, goal = _STAGES.get(sequence.phase), sequence.goal
-        if stage is None or (goal and sequence.choice != goal.choices[0]):
-            return
-        if stage == "prefill" and goal and sequence.num_computed_tokens >= sequence.prefill_end:
-            stage = "decode"
-        age = self._context.timers.now - sequence.arrived
-        progress = Progress(
-            sequence.request.id, stage, age, sequence.num_computed_tokens, sequence.origin
-        )
-        self._context.send(sequence.link, progress)
+    def start_at(self, position: int) -> None:
+        """Its blocks are valid up to `position`, from a prefix hit, a load or a fork."""
+        if self.num_scheduled_tokens != self.num_computed_tokens:
+            raise InvariantError("a sequence was restarted while a step had it")
+        self.num_computed_tokens = self.num_scheduled_tokens = position
+
+    def free_blocks(self) -> None:
+        self.start_at(0)
+        self.tables.clear()
+
+    def schedule(self, end: int, samples: bool) -> None:
+        self.num_scheduled_tokens = end
+        self.num_pending_tokens += samples
+
+    def advance(self, end: int) -> None:
+        """A step has computed the positions before `end`."""
+        self.num_computed_tokens = end
+        if end > self.num_scheduled_tokens:  # by accepted draft tokens
+            self.num_scheduled_tokens = end
+
+    def append_tokens(self, goal: Generate, tokens: Tokens) -> Finish | None:
+        """Append one step's sampled tokens, as far as the first that ends the answer."""
+        self.num_pending_tokens -= 1
+        for token in tokens:
+            self.tokens.append(token)
+            if token in goal.stop_tokens:
+                return "stop"
+            if self.num_output_tokens == goal.max_tokens:
+                return "length"
+        return None
+
+    def append_prompt_logprobs(self, logprobs: tuple[Logprob, ...]) -> None:
+        assert self.prompt_logprobs is not None
+        self.prompt_logprobs += logprobs
+
+    def take_prompt_logprobs(self) -> tuple[Logprob, ...]:
+        logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        return tuple(logprobs or ())

@@ -56,7 +56,7 @@ def _validate_generate(goal: Generate, prompt_tokens: int) -> str | None:
     if goal.grammar and not (goal.grammar.ends and {*goal.grammar.ends} <= {*goal.stop_tokens}):
         return "A grammar must end in stop tokens."
     if goal.output and (len(choices) > 1 or goal.prompt_logprobs):
-        return "Only a single choice with no prompt scores can be resumed."
+        return "Only a single choice with no prompt logprobs can be resumed."
     if goal.prompt_logprobs and prompt_tokens * (top + 1) > MAX_PROMPT_LOGPROBS:
-        return f"A prompt's scores are limited to {MAX_PROMPT_LOGPROBS:,} values. Lower logprobs."
+        return f"Prompt logprobs are limited to {MAX_PROMPT_LOGPROBS:,} values. Lower logprobs."
     return None

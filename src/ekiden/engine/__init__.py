@@ -1,1 +1,1 @@
-"""The process around one core: its sockets, clock and compute thread."""
+"""The process around one core: its event loop, executor and model runner."""

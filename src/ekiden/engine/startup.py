@@ -15,17 +15,20 @@ from ekiden.config.options import Options
 from ekiden.core.context import CoreConfig
 from ekiden.core.engine_core import EngineCore
 from ekiden.engine.event_loop import EngineLoop
+from ekiden.engine.executor import ThreadExecutor
 from ekiden.engine.launch import Launch, Launched
 from ekiden.engine.model_runner import ModelRunner
 from ekiden.ipc import addresses
 from ekiden.kv_cache.sizing import size_pools
 from ekiden.kv_transfer.dispatcher import TransferDispatcher
-from ekiden.protocol.events import Event
+from ekiden.protocol.events import Event, Shutdown
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.structured_output.mask_worker import MaskWorker
 
-SPECULATION_ROWS = 12  # beyond about this many, a row costs as much as a right guess saves
+SPECULATION_ROWS = (
+    12  # beyond about this many, a row costs as much as an accepted draft token saves
+)
 
 
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
@@ -45,7 +48,10 @@ async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched
     host, port = _advertised_host(options), listener.getsockname()[1]
 
     def report(event: Event) -> None:
-        driver.post(event)
+        engine.post(event)
+
+    def report_failure(error: BaseException) -> None:
+        engine.post_failure(error)
 
     dispatcher = TransferDispatcher(
         options.transfer, options.network, pools, host, launch.cluster_key, report
@@ -65,8 +71,8 @@ async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched
         max_num_seqs=options.scheduler.max_num_seqs,
         max_num_batched_tokens=options.scheduler.max_num_batched_tokens
         or runner.default_batched_tokens,
-        max_waiting=4
-        * options.scheduler.max_queued_requests,  # several routers may share one worker
+        # Several routers may share one worker.
+        max_waiting=4 * options.scheduler.max_queued_requests,
         prefix_caching=options.cache.enable_prefix_caching,
         speculation_rows=SPECULATION_ROWS if options.scheduler.enable_speculation else 0,
         lease_seconds=options.transfer.lease_seconds,
@@ -82,26 +88,22 @@ async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched
         cache_tokens=core.cache_tokens,
     )
     mask_worker = MaskWorker(Path(launch.folder), config.vocab_size, config.max_num_seqs, report)
-    driver: EngineLoop = EngineLoop(
-        core,
-        runner.run,
-        dispatcher,
-        info,
-        partial(_describe, launch),
-        launch.cluster_key,
-        mask_worker,
+    executor = ThreadExecutor(runner.run, len(pool_blocks), report, report_failure)
+    model_files = partial(_model_files, launch)
+    engine: EngineLoop = EngineLoop(
+        core, executor, dispatcher, mask_worker, info, model_files, launch.cluster_key
     )
-    await loop.create_server(driver.accept, sock=listener)
-    loop.add_signal_handler(signal.SIGTERM, driver.drain, options.cluster.drain_seconds)
-    loop.add_signal_handler(signal.SIGINT, driver.drain, 0)
+    await loop.create_server(engine.accept, sock=listener)
+    loop.add_signal_handler(signal.SIGTERM, engine.handle, Shutdown(options.cluster.drain_seconds))
+    loop.add_signal_handler(signal.SIGINT, engine.handle, Shutdown(0))
     gc.freeze()  # or a full collection would walk everything imported, between two tokens
     answer(Launched(port=port))
-    await driver.finished
+    await engine.finished
     await dispatcher.close()
     os._exit(0)  # the loop would wait for a thread that a store has hung
 
 
-def _describe(launch: Launch) -> ModelFiles:
+def _model_files(launch: Launch) -> ModelFiles:
     paths = (Path(launch.folder, name) for name in TEXT_FILES)
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
     return ModelFiles(launch.options.model.served_model_name or launch.options.model.model, files)

@@ -1,1 +1,1 @@
-"""The layout of cache memory, its ledger, and the rules for each kind of group."""
+"""The paged KV cache: its layout, block pool, block tables and prefix cache."""

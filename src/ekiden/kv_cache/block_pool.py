@@ -1,4 +1,4 @@
-"""The only allocator. Every block in use has a named holder, and is reusable when none remains."""
+"""The KV cache's allocator. A block in use has named holders, and is reusable when none remains."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -114,6 +114,16 @@ class BlockPool:
         pool = self._pools[group]
         free = len(pool.free) + pool.total - pool.touched
         return BlockCounts(pool.total, free, len(pool.cached), len(pool.holds))
+
+    def leak(self) -> str | None:
+        """Say what is amiss, unless every block is free or cached."""
+        if self._held:
+            return f"blocks held by {list(self._held)}"
+        for number, pool in enumerate(self._pools):
+            idle = len(pool.free) + len(pool.cached)
+            if pool.holds or idle != pool.touched or len(pool.cached) != len(pool.block_of):
+                return f"blocks that do not add up: {self.counts(number)}"
+        return None
 
     def holdings(self) -> Mapping[Holder, Iterable[tuple[int, int]]]:
         """Each holder's (group, block) pairs, for audits."""

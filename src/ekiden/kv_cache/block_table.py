@@ -1,4 +1,4 @@
-"""The blocks of one sequence, in every group. Each way to get them takes all or nothing."""
+"""One sequence's block tables, one for each group. Every allocation is all or nothing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.kv_cache.prefix_cache import BlockHashes
 from ekiden.kv_cache.sizing import blocks_to_run
 from ekiden.protocol.events import Entry
-from ekiden.protocol.forward_batch import BlockCopy, BlockTable
+from ekiden.protocol.forward_batch import BlockCopy
+from ekiden.protocol.scheduler_output import NewBlocks
 
 
 class _Allocation(NamedTuple):
@@ -27,11 +28,15 @@ class BlockTables:
         self._block_pool = block_pool
         self._first = [0] * len(layout.groups)
         self._blocks: list[list[int]] = [[] for _ in layout.groups]
+        self._sent = [(0, 0)] * len(layout.groups)  # each table's extent, as the executor knows it
+        self._changed = False
         self._attention = [
             (number, group)
             for number, group in enumerate(layout.groups)
             if group.kind is not Kind.STATE
         ]
+        self._windows = [pair for pair in self._attention if pair[1].kind is Kind.WINDOW]
+        self._capacity = 0  # positions before this are known to have a block in every group
 
     def resume(
         self, keys: BlockHashes, position: int, end: int, step: Holder
@@ -77,17 +82,20 @@ class BlockTables:
         """Share the parent's finished blocks, and copy those that both would go on writing."""
         allocations = []
         whole, part = divmod(position, self._layout.block_size)
-        for group, table in zip(self._layout.groups, parent.view(), strict=True):
+        for group, first, blocks in zip(
+            self._layout.groups, parent._first, parent._blocks, strict=True
+        ):
             if group.kind is Kind.STATE:
-                allocations.append(_Allocation(0, (), 1, table.blocks[0] if position else None))
+                allocations.append(_Allocation(0, (), 1, blocks[0] if position else None))
             else:
-                count = whole - table.first
-                source = table.blocks[count] if part else None
-                allocations.append(_Allocation(table.first, table.blocks[:count], 1, source))
+                source = blocks[whole - first] if part else None
+                allocations.append(_Allocation(first, blocks[: whole - first], 1, source))
         return self._take(allocations, step)
 
     def grow(self, end: int) -> int:
         """Make room for positions before `end`, as far as the pools allow. Returns how far."""
+        if end <= self._capacity:
+            return end
         size = self._layout.block_size
         for number, _ in self._attention:
             end = min(end, (self._stop(number) + self._block_pool.available(number)) * size)
@@ -95,21 +103,24 @@ class BlockTables:
             missing = self._layout.blocks_for(end) - self._stop(number)
             if missing > 0:
                 self._blocks[number] += self._block_pool.allocate(self.holder, number, missing)
+                self._changed = True
+        self._capacity = self._layout.blocks_for(end) * size
         return end
 
     def trim(self, position: int) -> None:
         """Drop the blocks that have fallen behind a window."""
-        for number, group in self._attention:
+        for number, group in self._windows:
             behind = self._layout.needed(group, position).start - self._first[number]
             if behind > 0:
                 self._block_pool.drop(self.holder, number, self._blocks[number][:behind])
                 del self._blocks[number][:behind]
                 self._first[number] += behind
+                self._changed = True
 
     def publish(
         self, keys: BlockHashes, start: int, end: int, kind: Kind | None = None
     ) -> list[Entry]:
-        """Index the attention blocks that positions [start, end) completed. Returns the new."""
+        """Index the attention blocks that positions [start, end) completed. Returns new ones."""
         size = self._layout.block_size
         entries = [
             self.entry(keys, number, index)
@@ -138,8 +149,20 @@ class BlockTables:
             )
         return tuple(cover)
 
-    def view(self) -> tuple[BlockTable, ...]:
-        return tuple(map(BlockTable, self._first, map(tuple, self._blocks)))
+    def state_block(self, number: int) -> int:
+        return self._blocks[number][0]
+
+    def take_changes(self) -> tuple[NewBlocks, ...]:
+        """How the tables have changed since the last call, or since they were cleared."""
+        if not self._changed:
+            return ()
+        changes, self._changed = [], False
+        for number, (first, blocks) in enumerate(zip(self._first, self._blocks, strict=True)):
+            if (extent := (first, first + len(blocks))) != self._sent[number]:
+                fresh = blocks[max(self._sent[number][1] - first, 0) :]
+                changes.append(NewBlocks(number, first, tuple(fresh)))
+                self._sent[number] = extent
+        return tuple(changes)
 
     def clear(self, heir: Holder | None = None) -> None:
         """Give up every block, or pass them all to `heir`."""
@@ -149,6 +172,8 @@ class BlockTables:
             self._block_pool.hand_over(self.holder, heir)
         self._first = [0] * len(self._first)
         self._blocks = [[] for _ in self._blocks]
+        self._sent = [(0, 0)] * len(self._sent)
+        self._capacity = 0
 
     def _stop(self, number: int) -> int:
         return self._first[number] + len(self._blocks[number])
@@ -176,7 +201,7 @@ class BlockTables:
             )
             if not self._block_pool.has_room(number, allocation.fresh, read):
                 return None
-        copies = []
+        copies, self._changed = [], True
         for number, allocation in enumerate(allocations):
             # Hold before allocating, or the allocation could evict the very blocks that we share.
             self._block_pool.hold(self.holder, number, allocation.shared)

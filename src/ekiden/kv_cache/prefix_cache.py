@@ -1,32 +1,32 @@
-"""Names for prefixes, and how far the cached blocks under those names can take a sequence."""
+"""Prefix caching: block hashes, and the position from which cached blocks let a sequence resume."""
 
 import hashlib
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ekiden.kv_cache.block_pool import BlockPool, Key
 from ekiden.kv_cache.layout import Kind, Layout
+from ekiden.protocol.cache_identity import CacheIdentity
 from ekiden.protocol.tickets import Fingerprint
 
 Has = Callable[[int, int], bool]  # whether some cache has a group's block of this index
 
 
 class BlockHashes:
-    """Key i names the first i + 1 blocks of a growing list of tokens, under one model and salt."""
+    """Hash i names the first i + 1 blocks of a growing sequence, under one model."""
 
-    def __init__(self, tokens: Sequence[int], fingerprint: Fingerprint, cache_salt: str) -> None:
-        self._tokens = tokens
+    def __init__(self, identity: CacheIdentity, fingerprint: Fingerprint) -> None:
+        self._identity = identity
         self._size = fingerprint.block_size
-        self._last = hashlib.sha256(f"{fingerprint!r} {cache_salt}".encode()).digest()
-        self._keys: list[Key] = []
+        self._last = hashlib.sha256(f"{fingerprint!r} {identity.namespace}".encode()).digest()
+        self._hashes: list[Key] = []
 
     def __getitem__(self, index: int) -> Key:
-        while len(self._keys) <= index:
-            start = len(self._keys) * self._size
-            block = struct.pack(f"<{self._size}I", *self._tokens[start : start + self._size])
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self._size
+            block = self._identity.content(start, start + self._size)
             self._last = hashlib.sha256(self._last + block).digest()
-            self._keys.append(self._last)
-        return self._keys[index]
+            self._hashes.append(self._last)
+        return self._hashes[index]
 
 
 def in_pool(block_pool: BlockPool, keys: BlockHashes) -> Has:

@@ -1,10 +1,10 @@
-"""What a driver tells a core (events), and what the core asks of it in return (commands)."""
+"""What an event loop tells a core (events), and what the core asks of it in return (commands)."""
 
 from msgspec import Struct
 
-from ekiden.protocol.forward_batch import ForwardBatch, SequenceOutput
-from ekiden.protocol.messages import Message
+from ekiden.protocol.messages import Granted, Message
 from ekiden.protocol.requests import Grammar, Tokens
+from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput, StepDone
 
 
 class Received(Struct, frozen=True):
@@ -12,12 +12,20 @@ class Received(Struct, frozen=True):
     message: Message
 
 
+class Accepted(Struct, frozen=True):
+    """A router or another engine has connected to us."""
+
+    link: str
+
+
 class Disconnected(Struct, frozen=True):
     link: str
 
 
-class StepDone(Struct, frozen=True):
-    results: tuple[SequenceOutput, ...]
+class Shutdown(Struct, frozen=True):
+    """Drain, and exit once idle or after `seconds`."""
+
+    seconds: float
 
 
 class Settled(Struct, frozen=True):
@@ -51,6 +59,16 @@ class Send(Struct, frozen=True):
 
     link: str
     message: Message
+
+
+class SendGrant(Send, frozen=True):
+    """Send the grant once connectors can read its blocks, which on a GPU may take a copy."""
+
+    message: Granted
+
+
+class SendModelFiles(Struct, frozen=True):
+    link: str
 
 
 class Span(Struct, frozen=True):
@@ -117,19 +135,27 @@ class ComputeMask(Struct, frozen=True):
 
 
 class ReleaseGrammar(Struct, frozen=True):
-    """No more will be asked for this sequence, and an open question needs no answer."""
+    """No more will be asked for this sequence, and an open `ComputeMask` needs no answer."""
 
     sequence: int
+
+
+class Exit(Struct, frozen=True):
+    """The engine has drained."""
 
 
 class Warn(Struct, frozen=True):
     text: str
 
 
-Event = Received | Disconnected | StepDone | Settled | Stuck | Found | MaskReady
+Event = (
+    Accepted | Received | Disconnected | StepDone | Settled | Stuck | Found | MaskReady | Shutdown
+)
 Command = (
     Send
-    | ForwardBatch
+    | SendModelFiles
+    | SchedulerOutput
+    | ReleaseSequence
     | Transfer
     | Lookup
     | Fetch
@@ -138,4 +164,5 @@ Command = (
     | ComputeMask
     | ReleaseGrammar
     | Warn
+    | Exit
 )

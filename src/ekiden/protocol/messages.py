@@ -62,7 +62,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 
 class Reserved(Struct, frozen=True, tag=True):
-    """The decoder has set room aside, so the prefill may start."""
+    """The decode worker has reserved blocks, so the prefill may start."""
 
     id: str
 
@@ -91,18 +91,18 @@ class Draining(Struct, frozen=True, tag=True):
     """The engine will stop soon: send new work elsewhere. Its own front end tells it so."""
 
 
-# Between a decoder and the grantor of a lease. These may be lost, late or repeated.
+# Between a decode worker and a prefill worker. These may be lost, late or repeated.
 
 
 class OpId(Struct, frozen=True):
-    """Names one load. The boot id keeps an answer from reaching its asker's successor."""
+    """Names one load. The boot id keeps a late answer from being taken by a restarted engine."""
 
     boot: str
     serial: int
 
 
 class Claim(Struct, frozen=True, tag=True):
-    """Where does the lease lie? Full-attention blocks before `first_block` are not wanted."""
+    """Ask for a lease's block ids. Full-attention blocks before `first_block` are not wanted."""
 
     op: OpId
     lease: LeaseId
@@ -112,7 +112,7 @@ class Claim(Struct, frozen=True, tag=True):
 class Granted(Struct, frozen=True, tag=True):
     op: OpId
     blocks: tuple[tuple[int, ...], ...]  # for each group
-    endpoints: dict[str, bytes]  # for each connector, what it needs to read from the grantor
+    endpoints: dict[str, bytes]  # for each connector, what it needs to read from this worker
 
 
 class Renew(Struct, frozen=True, tag=True):

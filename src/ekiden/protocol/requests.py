@@ -1,6 +1,6 @@
 """What a front end asks of an engine, and what it gets back."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ Finish = Literal["stop", "length", "abort"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How scores become a token. Randomness is a function of (seed, choice, position) alone."""
+    """How logits become a token. Randomness is a function of (seed, choice, position) alone."""
 
     seed: int = 0  # a signed 64-bit integer
     temperature: float = 1.0  # 0 is greedy
@@ -37,7 +37,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
 
     sampling: Sampling
     max_tokens: int  # at least 1; `output` counts towards it
-    min_tokens: int = 0  # stop tokens cannot be drawn before this many
+    min_tokens: int = 0  # stop tokens cannot be sampled before this many
     stop_tokens: Tokens = ()  # the model's own included, unless the client ignores them
     choices: tuple[int, ...] = (0,)
     output: Tokens = ()  # what a single choice already wrote on another worker
@@ -49,6 +49,9 @@ class Export(Struct, frozen=True, tag=True):
     """Compute all but the last token, and lease that cache to whoever brings the ticket."""
 
     in_parts: bool = False  # also lease finished chunks while later ones are computed
+    # Like `Generate`, it is one sequence in an engine.
+    choices: ClassVar[tuple[int, ...]] = (0,)
+    output: ClassVar[Tokens] = ()
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -80,7 +83,7 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Exported(Struct, frozen=True, tag=True):
-    """An export's result. With no ticket there is nothing to pull, and the decoder computes."""
+    """An export's result. With no ticket, the decode worker computes the prompt itself."""
 
     id: str
     ticket: Ticket | None

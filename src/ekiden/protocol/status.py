@@ -38,7 +38,7 @@ class EngineStatus(Struct, frozen=True, tag=True):
     leases: int = 0
     prompt_tokens: PromptTokens = PromptTokens()
     generated_tokens: int = 0
-    drafted_tokens: dict[str, int] = {}  # speculation's guesses, "right" and "wrong"
+    drafted_tokens: dict[str, int] = {}  # accepted ("right") and rejected ("wrong")
     preemptions: int = 0
     handoffs: dict[str, int] = {}  # tickets received, by outcome
     leases_ended: dict[str, int] = {}  # by cause

@@ -2,12 +2,13 @@
 
 import hashlib
 import hmac
-import struct
-from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+
+if TYPE_CHECKING:
+    from ekiden.protocol.cache_identity import CacheIdentity
 
 TICKET_VERSION = 1
 
@@ -16,7 +17,10 @@ Count = Annotated[int, Meta(ge=0, lt=2**53)]  # what JSON routers carry without 
 
 
 class Fingerprint(Struct, frozen=True, forbid_unknown_fields=True):
-    """What two engines must share for the cache of one to be valid in the other."""
+    """What two engines must share for the KV cache of one to be valid in the other.
+
+    Stored entries' keys cover its `repr`, so its name and fields must not change.
+    """
 
     weights: Name  # a digest of the weights and of the settings that shape the computation
     dtype: Name
@@ -32,21 +36,20 @@ class LeaseId(Struct, frozen=True, forbid_unknown_fields=True):
 class Ticket(Struct, frozen=True, forbid_unknown_fields=True):
     version: Count
     lease: LeaseId
-    address: Name  # the grantor's, as host:port
+    address: Name  # the prefill worker's, as host:port
     tokens: Count  # the lease covers positions [0, tokens)
     complete: bool  # otherwise it covers the full-attention groups alone
     digest: Name  # of those tokens and the cache salt
     fingerprint: Fingerprint
     lease_ms: Count  # how long the lease lasts without a renewal
-    cached_tokens: Count  # how many of the tokens the grantor found in its cache
+    cached_tokens: Count  # how many of the tokens the prefill worker found in its cache
     signature: Name = ""
 
 
-def digest_tokens(tokens: Sequence[int], cache_salt: str, key: bytes) -> str:
-    """Keyed, so that a ticket cannot be used to test guesses at a prompt."""
-    salt = hashlib.sha256(cache_salt.encode()).digest()
-    packed = struct.pack(f"<{len(tokens)}I", *tokens)
-    return hmac.digest(key, b"tokens" + salt + packed, "sha256").hex()
+def digest_tokens(identity: "CacheIdentity", count: int, key: bytes) -> str:
+    """Of the first `count` positions. Keyed, so that a ticket cannot confirm a guessed prompt."""
+    namespace = hashlib.sha256(identity.namespace.encode()).digest()
+    return hmac.digest(key, b"tokens" + namespace + identity.content(0, count), "sha256").hex()
 
 
 def sign(ticket: Ticket, key: bytes) -> Ticket:

@@ -15,7 +15,7 @@ from ekiden.protocol.messages import (
     Release,
     Submit,
 )
-from ekiden.protocol.requests import Exported, Failed, Generate, Output
+from ekiden.protocol.requests import Exported, Failed, Output
 from ekiden.protocol.tickets import LeaseId, Ticket, is_authentic
 from ekiden.sim.world import BrokenPromiseError
 
@@ -37,8 +37,7 @@ class Audit:
         ticket: Ticket | None = None
         if isinstance(message, Submit):
             goal, ticket = message.request.goal, message.request.ticket
-            choices = goal.choices if isinstance(goal, Generate) else (0,)
-            self._open.setdefault((link, message.request.id), set(choices))
+            self._open.setdefault((link, message.request.id), set(goal.choices))
         elif isinstance(message, Offer):
             ticket = message.ticket
         elif (

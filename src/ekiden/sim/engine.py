@@ -8,18 +8,19 @@ from ekiden.protocol.events import (
     Command,
     ComputeMask,
     Event,
+    Exit,
     MaskReady,
     Received,
     ReleaseGrammar,
     Send,
-    StepDone,
     Transfer,
 )
-from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.requests import Exported
+from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput
 from ekiden.protocol.status import EngineInfo
 from ekiden.sim.audit import Audit
 from ekiden.sim.connectors import Connectors, StoreContents
+from ekiden.sim.executor import VirtualExecutor
 from ekiden.sim.model import DigestModel, mask
 from ekiden.sim.network import LATE_SECONDS, End, Network
 from ekiden.sim.world import Action, BrokenPromiseError, Process
@@ -37,6 +38,7 @@ class Engine(Process):
         self.core = EngineCore(config)
         self.audit = Audit(self.core, config)
         self.model = DigestModel(config.layout, config.pool_blocks)
+        self.executor = VirtualExecutor(self)
         self.links: dict[str, End] = {}
         self.info = EngineInfo(
             config.boot,
@@ -62,7 +64,7 @@ class Engine(Process):
         counts["preemption"] += status.preemptions
         counts.update({f"hand-off {outcome}": n for outcome, n in status.handoffs.items()})
         counts.update({f"token from {s}": n for s, n in status.prompt_tokens.loaded.items()})
-        counts.update({f"{outcome} guess": n for outcome, n in status.drafted_tokens.items()})
+        counts.update({f"{outcome} draft token": n for outcome, n in status.drafted_tokens.items()})
         counts.update({f"lease {cause}": n for cause, n in status.leases_ended.items()})
 
     def tell(self, event: Event | None = None) -> None:
@@ -77,8 +79,11 @@ class Engine(Process):
             match command:
                 case Send():
                     self._send(command)
-                case ForwardBatch():
-                    self._start_step(command)
+                case SchedulerOutput() | ReleaseSequence():
+                    self.executor.submit(command)
+                case Exit():
+                    self.world.counts["graceful exit"] += 1
+                    self.on_crash()
                 case ComputeMask() | ReleaseGrammar():
                     self._constrain(command)
                 case _:
@@ -111,15 +116,3 @@ class Engine(Process):
             self.world.counts["grammar mask"] += 1
             masked = MaskReady(command.sequence, mask(command.output, command.banned))
             self.later(2 * self._network.latency(), partial(self.tell, masked))  # some miss a step
-
-    def _start_step(self, step: ForwardBatch) -> None:
-        self.world.note(self.name, step)
-        written = list(self.model.written_by(step))
-        copied = dict.fromkeys((copy.group, copy.target) for copy in (*step.before, *step.after))
-        self.audit.begin_writing("a step", written + [b for b in copied if b not in written])
-
-        def finish() -> None:
-            self.audit.end_writing("a step")
-            self.tell(StepDone(self.model.run(step)))
-
-        self.later(self.world.random.uniform(0.002, 0.03), finish)

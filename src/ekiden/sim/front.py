@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from ekiden.protocol.events import Disconnected, Send
+from ekiden.protocol.events import Accepted, Disconnected, Send
 from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output, Request
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
@@ -33,7 +33,7 @@ class Client:
         assert isinstance(goal, Generate)
         if choice not in self.expected:
             raise BrokenPromiseError(f"a choice went on after its end: {output}")
-        (tokens, scores), start = self.expected[choice], self._read[choice]
+        (tokens, logprobs), start = self.expected[choice], self._read[choice]
         end, skip = start + max(len(output.tokens), 1), len(self.request.prompt) - 1
         scored = goal.prompt_logprobs and start == 0 and choice == goal.choices[0]
         finish: Finish = "stop" if tokens[-1] in goal.stop_tokens else "length"
@@ -42,10 +42,10 @@ class Client:
             choice=choice,
             position=start,
             tokens=tuple(tokens[start:end]),
-            logprobs=tuple(scores[skip + start : skip + end]),
+            logprobs=tuple(logprobs[skip + start : skip + end]),
             finish=None if end < len(tokens) else finish,
             cached_tokens=output.cached_tokens,
-            prompt_logprobs=tuple(scores[:skip]) if scored else (),
+            prompt_logprobs=tuple(logprobs[:skip]) if scored else (),
         )
         if output != right:
             raise BrokenPromiseError(f"the answer changed: got {output}, expected {right}")
@@ -141,4 +141,5 @@ class Front(Process):
             return
         near, far = connect(self._network, self, engine, f"link-{len(engine.links)}")
         self.links[name], engine.links[far.name] = near, far
+        engine.tell(Accepted(far.name))
         self.tell(Connected(name, name.partition("-")[0], engine.info))

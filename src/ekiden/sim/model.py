@@ -51,21 +51,21 @@ class DigestModel:
     def _run_slice(self, chunk: SequenceChunk) -> SequenceOutput:
         tables = zip(self._layout.groups, self.pools, chunk.tables, strict=True)
         rows = list(zip(*(self._forward(chunk, *each) for each in tables), strict=True))
-        scores: tuple[Logprob, ...] = ()
-        if score := chunk.prompt_logprobs:
-            scores = tuple(map(_logprob, rows[score.first_row :], score.targets))
-        if (draw := chunk.sample) is None:
-            return SequenceOutput(prompt_logprobs=scores)
-        drawn, banned = (
+        logprobs: tuple[Logprob, ...] = ()
+        if asked := chunk.prompt_logprobs:
+            logprobs = tuple(map(_logprob, rows[asked.first_row :], asked.targets))
+        if (metadata := chunk.sample) is None:
+            return SequenceOutput(prompt_logprobs=logprobs)
+        sampled, banned = (
             [],
-            _ruled_out(draw.grammar_bitmask) if draw.grammar_bitmask else draw.banned,
+            _ruled_out(metadata.grammar_bitmask) if metadata.grammar_bitmask else metadata.banned,
         )
-        for index in range(len(rows) - 1 - draw.num_draft_tokens, len(rows)):
-            token = _sample(rows[index], draw.sampling.seed, draw.choice, banned)
-            drawn.append((token, _logprob(rows[index], token)))
+        for index in range(len(rows) - 1 - metadata.num_draft_tokens, len(rows)):
+            token = _sample(rows[index], metadata.sampling.seed, metadata.choice, banned)
+            sampled.append((token, _logprob(rows[index], token)))
             if chunk.tokens[index + 1 : index + 2] != (token,):
                 break
-        return SequenceOutput(tuple(t for t, _ in drawn), tuple(p for _, p in drawn), scores)
+        return SequenceOutput(tuple(t for t, _ in sampled), tuple(p for _, p in sampled), logprobs)
 
     def _forward(
         self, chunk: SequenceChunk, group: Group, pool: list[list[int]], table: BlockTable
@@ -86,11 +86,11 @@ class DigestModel:
 
 
 def answer(layout: Layout, request: Request, choice: int) -> tuple[list[int], list[Logprob]]:
-    """A choice's right tokens, and the scores of the prompt and of those tokens. Uses no cache."""
+    """A choice's right tokens, and the logprobs of the prompt and of those. Uses no cache."""
     goal = request.goal
     assert isinstance(goal, Generate)
     columns: list[list[int]] = [[0] if group.kind is Kind.STATE else [] for group in layout.groups]
-    tokens, scores, prompt = list(request.prompt), [], len(request.prompt)
+    tokens, logprobs, prompt = list(request.prompt), [], len(request.prompt)
     for position in range(prompt + goal.max_tokens - 1):
         for group, cells in zip(layout.groups, columns, strict=True):
             _extend(cells, group, tokens[position : position + 1])
@@ -100,10 +100,10 @@ def answer(layout: Layout, request: Request, choice: int) -> tuple[list[int], li
             if goal.grammar:
                 banned = _ruled_out(mask(tuple(tokens[prompt:]), banned))
             tokens.append(_sample(row, goal.sampling.seed, choice, banned))
-        scores.append(_logprob(row, tokens[position + 1]))
+        logprobs.append(_logprob(row, tokens[position + 1]))
         if position + 1 >= prompt and tokens[-1] in goal.stop_tokens:
             break
-    return tokens[prompt:], scores
+    return tokens[prompt:], logprobs
 
 
 def mask(output: Tokens, banned: Tokens) -> bytes:

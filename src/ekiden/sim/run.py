@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+from ekiden.protocol.events import Shutdown
 from ekiden.sim.connectors import StoreContents
 from ekiden.sim.engine import Engine
 from ekiden.sim.front import Front
 from ekiden.sim.network import Network
-from ekiden.sim.scenario import STORM_SECONDS, draw_config, draw_scenario
+from ekiden.sim.scenario import STORM_SECONDS, random_config, random_scenario
 from ekiden.sim.workload import Workload
 from ekiden.sim.world import BrokenPromiseError, World
 
@@ -39,7 +40,7 @@ def simulate(seed: int, trace: list[str] | None = None) -> Verdict:
 class _Run:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._scenario = scenario = draw_scenario(world.random)
+        self._scenario = scenario = random_scenario(world.random)
         world.note("scenario", scenario)
         self._network = Network(world, scenario.rates)
         self._engines: dict[str, Engine] = {}
@@ -73,11 +74,13 @@ class _Run:
         for engine in self._engines.values():
             if left := engine.audit.unfinished() if engine.alive else "not restarted":
                 return f"{engine.name} has {left}"
+            if engine.executor.batch:
+                return f"{engine.name}'s executor still has a sequence"
         return None
 
     def _boot(self, name: str) -> None:
         self._boots += 1
-        config = draw_config(self._world.random, self._scenario, name, f"boot-{self._boots}")
+        config = random_config(self._world.random, self._scenario, name, f"boot-{self._boots}")
         self._world.note(name, config)
         self._engines[name] = Engine(self._network, config, self._engines, self._stored)
         self._engines[name].on_crash = partial(self._restart, name, 0.0)
@@ -91,7 +94,7 @@ class _Run:
         engine = rng.choice(list(self._engines.values()))
         seconds = rng.random() * rng.choice((0.02, 0.2, 1.5))
         kind = rng.choice(
-            ("restart",) * 3 + ("freeze", "partition") * 2 + ("reset", "router restart")
+            ("restart",) * 3 + ("freeze", "partition") * 2 + ("reset", "router restart", "drain")
         )
         if not engine.alive:
             return
@@ -100,6 +103,8 @@ class _Run:
             self._restart(engine.name, seconds)
         elif kind == "freeze":
             engine.freeze(seconds)
+        elif kind == "drain":
+            engine.do(partial(engine.tell, Shutdown(seconds)))
         elif kind == "partition":
             self._network.partition(engine.name, rng.choice(["router", *self._engines]), seconds)
         elif kind == "router restart":

@@ -1,4 +1,4 @@
-"""The shape of one run, drawn from its seed: the model, the fleet, and how often things break."""
+"""The shape of one run, chosen by its seed: the model, the fleet, and how often things break."""
 
 import random
 from dataclasses import dataclass
@@ -33,13 +33,13 @@ class Scenario:
     roles: tuple[str, ...]
     stores: tuple[str, ...]  # shared by all of the engines
     rates: Rates
-    outages: int  # kills, freezes, partitions and resets
+    outages: int  # kills, drains, freezes, partitions and resets
     requests: int
     min_remote_prefill_tokens: int
     worker_timeout_seconds: float
 
 
-def draw_scenario(rng: random.Random) -> Scenario:
+def random_scenario(rng: random.Random) -> Scenario:
     def rate(*choices: float) -> float:
         return rng.choice((0, 0, *choices))
 
@@ -65,7 +65,7 @@ def draw_scenario(rng: random.Random) -> Scenario:
     )
 
 
-def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> CoreConfig:
+def random_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> CoreConfig:
     """One engine's settings. A third have pools that hold the longest request and no more."""
     layout, caching = scenario.layout, rng.random() < 0.75
     spare = rng.choice((0, 0.5, 3))
@@ -86,6 +86,8 @@ def draw_config(rng: random.Random, scenario: Scenario, address: str, boot: str)
         max_waiting=rng.choice((2, 64, 64)),
         prefix_caching=caching,
         speculation_rows=rng.choice((0, 12, 12)),
+        max_steps_in_flight=rng.choice((1, 2, 2, 2, 3)),
+        lookahead_seconds=rng.choice((0.005, 1.0, 1.0)),
         lease_seconds=rng.choice((0.03, 0.3, 1.0)),
         transfer_timeout_seconds=rng.choice((0.05, 0.4)),
     )

@@ -28,7 +28,7 @@ class Workload:
         outside = self._random.choice((0, 0.2, 0.8))
         for _ in range(requests):
             begin = self._route_outside if self._random.random() < outside else self._ask
-            self._call(self._random.random() * spread, partial(begin, self._draw_request()))
+            self._call(self._random.random() * spread, partial(begin, self._random_request()))
 
     def _call(self, seconds: float, action: Callable[[Front], None]) -> None:
         """Reach whichever front end is running by then."""
@@ -40,10 +40,12 @@ class Workload:
         self.pending += 1
         self._world.after(seconds, call)
 
-    def _draw_request(self) -> Request:
+    def _random_request(self) -> Request:
         rng = self._random
         max_tokens = rng.randint(1, MAX_ANSWER_TOKENS)
-        prompt = tuple(rng.choices(range(VOCAB_SIZE), k=rng.randint(1, MAX_TOKENS - max_tokens)))
+        # A prompt of the tokens that answers repeat makes for draft tokens.
+        alphabet = range(VOCAB_SIZE) if rng.random() < 0.75 else (2, 2, 3)
+        prompt = tuple(rng.choices(alphabet, k=rng.randint(1, MAX_TOKENS - max_tokens)))
         if self._prompts and rng.random() < 0.5:  # a repeat, a fork, or a continuation
             earlier = rng.choice(self._prompts)
             forked = earlier[: rng.randint(1, len(earlier))] + prompt
@@ -93,7 +95,7 @@ class Workload:
             if misuse == "forged":
                 ticket = replace(ticket, address="stranger")
             if misuse == "swapped":
-                request = self._draw_request()
+                request = self._random_request()
         ask = partial(self._ask, replace(request, ticket=ticket))
         self._call(rng.random() * (STORM_SECONDS if misuse == "late" else 0.01), ask)
         if misuse == "reused":

@@ -1,4 +1,4 @@
-"""Answers the core's questions about grammars, on threads that nothing else waits for."""
+"""Computes grammar bitmasks for the core, on threads that nothing else waits for."""
 
 import logging
 import threading

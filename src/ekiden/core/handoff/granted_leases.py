@@ -1,4 +1,4 @@
-"""The grantor's side of a hand-off: leases on blocks, and the tickets that name them."""
+"""The prefill worker's side of a hand-off: leases on blocks, and the tickets that name them."""
 
 import itertools
 from collections import Counter
@@ -7,11 +7,13 @@ from functools import partial
 
 from ekiden.core.context import Context
 from ekiden.core.sequence import SequenceState
+from ekiden.core.stats import Stats
 from ekiden.kv_cache.layout import Kind
+from ekiden.protocol.events import SendGrant
 from ekiden.protocol.messages import Claim, Confirmed, Denied, Granted, Release
 from ekiden.protocol.tickets import TICKET_VERSION, LeaseId, Ticket, digest_tokens, sign
 
-MAX_AGE_TERMS = 10  # renewals cannot keep a lease for longer than this many terms
+MAX_AGE_TERMS = 10  # renewals never keep a lease for longer than this many times --lease-seconds
 MAX_POOL_SHARE = 0.75
 MAX_LEASES = 4096
 
@@ -25,8 +27,10 @@ class _Lease:
 
 
 class GrantedLeases:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, stats: Stats) -> None:
+        self.endings: Counter[str] = Counter()  # by cause
         self._context = context
+        self._stats = stats
         self._serials = itertools.count()
         self._live: dict[int, _Lease] = {}  # oldest first
         self._by_request: dict[tuple[str, str], list[int]] = {}
@@ -57,10 +61,10 @@ class GrantedLeases:
             address=config.address,
             tokens=tokens,
             complete=complete,
-            digest=digest_tokens(sequence.tokens[:tokens], request.cache_salt, config.cluster_key),
+            digest=digest_tokens(sequence.identity, tokens, config.cluster_key),
             fingerprint=config.fingerprint,
             lease_ms=round(config.lease_seconds * 1000),
-            cached_tokens=sequence.cached or 0,
+            cached_tokens=self._stats.cached_tokens(sequence),
         )
         return sign(ticket, config.cluster_key)
 
@@ -75,7 +79,7 @@ class GrantedLeases:
             ids[claim.first_block :] if group.kind is Kind.FULL else ids
             for group, ids in zip(config.layout.groups, lease.blocks, strict=True)
         )
-        self._context.send(link, Granted(claim.op, blocks, config.endpoints))
+        self._context.emit(SendGrant(link, Granted(claim.op, blocks, config.endpoints)))
 
     def renew(self, name: LeaseId) -> None:
         if lease := self._find(name):
@@ -128,4 +132,4 @@ class GrantedLeases:
                     del pinned[block]
         self._context.timers.cancel(("lease", serial))
         self._context.block_pool.drop_all(("lease", serial))
-        self._context.totals.leases_ended[cause] += 1
+        self.endings[cause] += 1

@@ -1,5 +1,6 @@
-"""Tickets that this engine has received. Each is checked on arrival and released exactly once."""
+"""Leases that peers granted us. Each ticket is checked on arrival and released exactly once."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,23 +16,25 @@ MAX_WARNINGS = 64
 
 @dataclass(eq=False)
 class HeldLease:
+    serial: int
     ticket: Ticket
     released: bool = False
 
 
 class HeldLeases:
     def __init__(self, context: Context) -> None:
+        self.outcomes: Counter[str] = Counter()  # of hand-offs
         self._context = context
         self._warned: set[str] = set()
 
     def acquire(self, ticket: Ticket, sequence: SequenceState | None) -> HeldLease | None:
-        """Return a debt that is renewed until paid, or None if the ticket is of no use."""
+        """Return a lease that is renewed until released, or None if the ticket is of no use."""
         if not is_authentic(ticket, self._context.config.cluster_key):
-            # No release either: its address is a stranger's word.
-            self._context.totals.handoffs["forged"] += 1
+            # No release either: the address in an unsigned ticket cannot be trusted.
+            self.outcomes["forged"] += 1
             self._warn("A ticket was not signed with this worker's cluster key. Recomputing.")
             return None
-        held = HeldLease(ticket)
+        held = HeldLease(self._context.serial(), ticket)
         if rejection := self._rejection(ticket, sequence):
             self.close(held, rejection)
             return None
@@ -41,14 +44,14 @@ class HeldLeases:
     def release(self, held: HeldLease, op: OpId | None = None) -> None:
         if not held.released:
             held.released = True
-            self._context.timers.cancel(held)
+            self._context.timers.cancel(("renew", held.serial))
             self._context.send(held.ticket.address, Release(held.ticket.lease, op))
 
     def close(self, held: HeldLease, outcome: str) -> None:
         self.release(held)
-        # A hand-off has one complete ticket. Its parts count only when they spoil it.
+        # A hand-off has one complete ticket. A partial one counts only if it makes it fail.
         if held.ticket.complete or outcome not in ("loaded", "unneeded"):
-            self._context.totals.handoffs[outcome] += 1
+            self.outcomes[outcome] += 1
 
     def _rejection(self, ticket: Ticket, sequence: SequenceState | None) -> str | None:
         config = self._context.config
@@ -62,14 +65,14 @@ class HeldLeases:
             if ticket.complete
             else ticket.tokens < sequence.prefill_end
         )
-        tokens, salt = sequence.tokens[: ticket.tokens], sequence.request.cache_salt
-        if not fits or ticket.digest != digest_tokens(tokens, salt, config.cluster_key):
+        identity, key = sequence.identity, config.cluster_key
+        if not fits or ticket.digest != digest_tokens(identity, ticket.tokens, key):
             return "other_tokens"
         return None
 
     def _schedule_renewal(self, held: HeldLease) -> None:
         seconds = held.ticket.lease_ms / 1000 / RENEWALS_PER_TERM
-        self._context.timers.set(held, seconds, partial(self._renew, held))
+        self._context.timers.set(("renew", held.serial), seconds, partial(self._renew, held))
 
     def _renew(self, held: HeldLease) -> None:
         self._context.send(held.ticket.address, Renew(held.ticket.lease))
@@ -78,4 +81,4 @@ class HeldLeases:
     def _warn(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(text)
-            self._context.commands.append(Warn(text))
+            self._context.emit(Warn(text))

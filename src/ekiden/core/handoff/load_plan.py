@@ -9,7 +9,10 @@ from ekiden.kv_cache.prefix_cache import Has, full_run, last_tail
 
 @dataclass(frozen=True)
 class Segment:
-    """One store's share: blocks [start, stop) of the full-attention groups, or the tail there."""
+    """One store's share: blocks [start, stop) of the full-attention groups, or its tail.
+
+    The tail is what the other groups need to resume at `stop`: a window, or a state snapshot.
+    """
 
     store: str
     start: int
@@ -22,7 +25,7 @@ class LoadPlan:
     cached: int  # full-attention blocks that are here already
     segments: tuple[Segment, ...]
     position: int  # where the sequence stands when all is loaded
-    peer: bool  # after the legs, a peer supplies all the rest
+    peer: bool  # after the segments, a peer supplies all the rest
 
 
 def make_plan(

@@ -1,10 +1,11 @@
 """Asking the stores what they have for a new request, and saving finished blocks to them."""
 
+from collections.abc import Mapping, Set
 from functools import partial
 
 from ekiden.core.context import Context
-from ekiden.core.lifecycle import Cause
-from ekiden.core.sequence import RequestQueues, SequenceState
+from ekiden.core.request_queues import RequestQueues
+from ekiden.core.sequence import Cause, Phase, SequenceState
 from ekiden.kv_cache.block_pool import Key
 from ekiden.kv_cache.layout import Kind
 from ekiden.kv_cache.prefix_cache import in_pool, resume_position, tail
@@ -23,14 +24,25 @@ class Stores:
         self.saving: set[int] = set()
         self._lookups: dict[int, tuple[SequenceState, list[tuple[int, int]]]] = {}
         self._asked: dict[SequenceState, dict[int, str]] = {}  # the stores yet to answer, by op
+        self._offers: dict[SequenceState, dict[str, set[tuple[int, int]]]] = {}
         self._seconds = min(MAX_LOOKUP_SECONDS, context.config.transfer_timeout_seconds)
         self._refreshes: dict[int, Lookup] = {}
         self._recent: set[tuple[int, Key]] = set()  # saved or refreshed since `_recent_since`
         self._recent_since = 0.0
 
+    def offers(self, sequence: SequenceState) -> Mapping[str, Set[tuple[int, int]]]:
+        """The (group, block index) pairs of a sequence that each store has, nearest first."""
+        return self._offers.get(sequence, {})
+
+    def drop_offer(self, sequence: SequenceState, store: str) -> None:
+        del self._offers[sequence][store]
+
+    def drop_offers(self, sequence: SequenceState) -> None:
+        self._offers.pop(sequence, None)
+
     def look_up(self, sequence: SequenceState) -> None:
         """Take a sequence out of the queue until the stores have answered, if they might help."""
-        if not self._names or sequence.scores is not None:
+        if not self._names or sequence.prompt_logprobs is not None:
             return
         context, layout = self._context, self._context.config.layout
         position = resume_position(
@@ -47,20 +59,20 @@ class Stores:
         if op not in self._lookups:
             return
         sequence, wanted = self._lookups.pop(op)
-        offer = sequence.offers.get(self._asked[sequence].pop(op), set())
+        offer = self._offers.get(sequence, {}).get(self._asked[sequence].pop(op), set())
         offer.update(pair for pair, there in zip(wanted, present, strict=False) if there)
         if not self._asked[sequence]:
             self.stop_asking(sequence)
         elif len(offer) == len(wanted) and op < min(self._asked[sequence]):
             # Nobody need wait for a far store, but its answer is wanted should the near one fail.
-            self._queues.move(sequence, Cause.ANSWERED)
+            self._requeue(sequence)
 
     def stop_asking(self, sequence: SequenceState) -> None:
         for op, store in self._asked.pop(sequence, {}).items():
             del self._lookups[op]
-            self._context.commands.append(Cancel(op, store))
+            self._context.emit(Cancel(op, store))
         self._context.timers.cancel(("lookup", sequence.serial))
-        self._queues.move(sequence, Cause.ANSWERED)
+        self._requeue(sequence)
 
     def save(self, entries: list[Entry], came_from: str | None = None) -> None:
         """Save indexed blocks. Those that came from a store go only to the nearer ones."""
@@ -73,6 +85,10 @@ class Stores:
         self.saving.discard(op)
         self._context.block_pool.drop_all(("save", op))
 
+    def _requeue(self, sequence: SequenceState) -> None:
+        if sequence.phase is Phase.LOOKUP:  # a near store's full answer may have done so already
+            self._queues.move(sequence, Cause.ANSWERED)
+
     def _ask(self, sequence: SequenceState, have: int, count: int) -> None:
         context, layout = self._context, self._context.config.layout
         position = have * layout.block_size
@@ -84,11 +100,11 @@ class Stores:
             )
         ]
         keys = tuple((number, sequence.block_hashes[index]) for number, index in wanted)
-        sequence.offers = {store: set() for store in self._names}
+        self._offers[sequence] = {store: set() for store in self._names}
         self._asked[sequence] = {context.serial(): store for store in self._names}
         for op, store in self._asked[sequence].items():
             self._lookups[op] = (sequence, wanted)
-            context.commands.append(Lookup(op, store, keys))
+            context.emit(Lookup(op, store, keys))
         context.timers.set(
             ("lookup", sequence.serial), self._seconds, partial(self.stop_asking, sequence)
         )
@@ -97,7 +113,8 @@ class Stores:
     def _refresh(self, sequence: SequenceState, have: int) -> None:
         """Ask about the blocks that are cached here too, while nobody waits for the answer.
 
-        A store drops what is not asked for. That would be the start of the most used prefixes.
+        Stores evict the least recently used. Without this, that would be the start of the most
+        popular prefixes, which always hit locally.
         """
         context, layout = self._context, self._context.config.layout
         full = [
@@ -112,11 +129,11 @@ class Stores:
         for store in self._names if keys else ():
             op = context.serial()
             self._refreshes[op] = Lookup(op, store, keys)
-            context.commands.append(self._refreshes[op])
+            context.emit(self._refreshes[op])
             context.timers.set(("refresh", op), self._seconds, partial(self._give_up_refresh, op))
 
     def _give_up_refresh(self, op: int) -> None:
-        self._context.commands.append(Cancel(op, self._refreshes.pop(op).store))
+        self._context.emit(Cancel(op, self._refreshes.pop(op).store))
 
     def _save_missing(self, refresh: Lookup, present: tuple[bool, ...]) -> None:
         self._context.timers.cancel(("refresh", refresh.op))
@@ -142,4 +159,4 @@ class Stores:
             self.saving.add(op)
             for entry in entries:
                 self._context.block_pool.hold(("save", op), entry.group, (entry.block,))
-            self._context.commands.append(Save(op, stores, tuple(entries)))
+            self._context.emit(Save(op, stores, tuple(entries)))

@@ -13,6 +13,9 @@ class Transfers:
         self._abandoned: dict[int, Transfer | Fetch] = {}
         self.quarantined = [0] * len(context.config.layout.groups)  # blocks, by group
 
+    def __len__(self) -> int:
+        return len(self._wanted) + len(self._abandoned)
+
     @property
     def quarantine_is_full(self) -> bool:
         totals = self._context.config.pool_blocks
@@ -23,7 +26,7 @@ class Transfers:
         self._wanted[transfer.op] = transfer
         for group, block in destinations(transfer):
             self._context.block_pool.hold(("transfer", transfer.op), group, (block,))
-        self._context.commands.append(transfer)
+        self._context.emit(transfer)
 
     def abandon(self, op: int) -> None:
         """A cancel is not a fence: bytes may still land, so the blocks stay out of the pool."""
@@ -32,7 +35,7 @@ class Transfers:
             for group, _ in destinations(transfer):
                 self.quarantined[group] += 1
             self._context.block_pool.hand_over(("transfer", op), ("quarantine", op))
-            self._context.commands.append(Cancel(op, source(transfer)))
+            self._context.emit(Cancel(op, source(transfer)))
 
     def settle(self, op: int) -> bool:
         """End a transfer's hold, and say whether it is still wanted."""

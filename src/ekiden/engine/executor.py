@@ -1,0 +1,46 @@
+"""Runs the core's steps on the model, off the thread that schedules them."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from ekiden.protocol.persistent_batch import Forward, PersistentBatch
+from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput, StepDone
+
+
+class Executor(Protocol):
+    def submit(self, command: SchedulerOutput | ReleaseSequence) -> None:
+        """Return at once. Commands run in order, and each step is answered with a `StepDone`."""
+
+
+class ThreadExecutor:
+    """The whole model in this process. Both callbacks are called on the compute thread."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        groups: int,
+        done: Callable[[StepDone], None],
+        failed: Callable[[BaseException], None],
+    ) -> None:
+        self._forward = forward
+        self._batch = PersistentBatch(groups)
+        self._done = done
+        self._failed = failed
+        self._commands: queue.SimpleQueue[SchedulerOutput | ReleaseSequence] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="compute", daemon=True).start()
+
+    def submit(self, command: SchedulerOutput | ReleaseSequence) -> None:
+        self._commands.put(command)
+
+    def _work(self) -> None:
+        try:
+            while True:
+                command = self._commands.get()
+                if isinstance(command, ReleaseSequence):
+                    self._batch.release(command.id)
+                else:
+                    self._done(self._batch.run(command, self._forward))
+        except BaseException as error:
+            self._failed(error)

@@ -1,0 +1,77 @@
+"""The contract between the core and an executor.
+
+The core submits steps, several at a time. The executor runs them in order and answers each with a
+`StepDone`. A step carries only what changed since the one before, so its size does not grow with
+the context. `PersistentBatch` is the executor's record of the rest.
+"""
+
+from msgspec import Struct
+
+from ekiden.protocol.forward_batch import BlockCopy, PromptLogprobs, SequenceOutput
+from ekiden.protocol.requests import Sampling, Tokens
+
+
+class NewSequence(Struct, frozen=True):
+    """Sent with a sequence's first step, and again with its first after a preemption."""
+
+    id: int
+    choice: int
+    prompt: Tokens
+    output: Tokens = ()
+    sampling: Sampling | None = None  # None if it never samples
+    stop_tokens: Tokens = ()
+
+
+class NewBlocks(Struct, frozen=True):
+    """A change to one group's block table: drop the blocks before index `first`, then append."""
+
+    group: int
+    first: int
+    blocks: tuple[int, ...]
+
+
+class LastSampled(Struct, frozen=True):
+    """An input: the token that the sequence's previous step samples, which the core has not seen.
+
+    If that turns out to be a stop token, the executor may skip the sequence.
+    """
+
+
+class Sample(Struct, frozen=True):
+    """An output: the next token. `SamplingMetadata` describes the fields."""
+
+    banned: Tokens = ()
+    num_draft_tokens: int = 0
+    grammar_bitmask: bytes = b""
+
+
+class ScheduledSequence(Struct, frozen=True):
+    """One sequence's part in a step. With no output asked for, it only fills the KV cache."""
+
+    id: int
+    start: int
+    input: Tokens | LastSampled
+    new_blocks: tuple[NewBlocks, ...] = ()
+    sample: Sample | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+
+
+class SchedulerOutput(Struct, frozen=True):
+    """One step: block copies in order, the forward pass, then more copies. Any may be empty."""
+
+    id: int
+    new: tuple[NewSequence, ...]
+    scheduled: tuple[ScheduledSequence, ...]
+    before: tuple[BlockCopy, ...] = ()
+    after: tuple[BlockCopy, ...] = ()
+
+
+class ReleaseSequence(Struct, frozen=True):
+    """The sequence has ended or was preempted, and is in no step that is still in flight."""
+
+    id: int
+
+
+class StepDone(Struct, frozen=True):
+    id: int
+    outputs: tuple[SequenceOutput, ...]  # one for each scheduled sequence
