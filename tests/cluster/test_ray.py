@@ -3,8 +3,10 @@
 import base64
 import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +19,8 @@ from tests.support import tiny_models
 from tests.support.ray_cluster import ray_cluster, unavailable
 from tests.support.servers import Server, is_alive, wait_for
 from tests.support.speech import VOICE, read_audio, stage_of, wait_silent
+
+pytestmark = pytest.mark.slow
 
 PROMPT = list(range(100, 160))
 LONG = {"max_tokens": 1500, "seed": 3, "temperature": 1, "logprobs": 1, "ignore_eos": True}
@@ -33,10 +37,17 @@ def cluster():
 
 
 @pytest.fixture
-def two_nodes(cluster):
-    cluster.start(cluster.other, "--num-cpus=3")
-    yield cluster
+def add_node(cluster):
+    """Make the second host a node, for one test."""
+    yield partial(cluster.start, cluster.other)
     cluster.remove_other()
+
+
+@pytest.fixture
+def two_node_server(cluster, add_node):
+    add_node("--num-cpus=3")
+    with serve(cluster, "--prefill", 1, "--decode", 2) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +62,8 @@ def serve(cluster, *flags, model=None, host=None, env=None):
     return Server(*flags, model=model, host=host or cluster.head, env=cluster.env | (env or {}))
 
 
-def ours(host):
-    """The actors, engines and placers on a host."""
+def our_processes(host):
+    """The actors, engines and drivers on a host."""
     found = []
     for process in host.processes():
         with suppress(psutil.NoSuchProcess):
@@ -75,10 +86,12 @@ def wait_healed(server, name, old_pid):
 
 
 def wait_cleared(*hosts):
-    wait_for(lambda: not any(map(ours, hosts)), lambda: [ours(host) for host in hosts])
+    wait_for(
+        lambda: not any(map(our_processes, hosts)), lambda: [our_processes(host) for host in hosts]
+    )
 
 
-def complaint(server):
+def error_line(server):
     """The one line of a server that gives up."""
     try:
         assert server.process.wait(60) == 1, server.output
@@ -91,39 +104,75 @@ def complaint(server):
         server.stop()
 
 
-@pytest.mark.parametrize("fault", ["node killed", pytest.param("link cut", marks=pytest.mark.slow)])
-def test_a_hand_off_crosses_nodes_and_the_loss_of_one_costs_no_request(two_nodes, expected, fault):
-    head, other = two_nodes.head, two_nodes.other
-    with serve(two_nodes, "--prefill", 1, "--decode", 2) as server, ThreadPoolExecutor() as pool:
-        where = places(server)
-        decoders = {where[name]: name for name in ("decode-0", "decode-1")}
-        assert decoders.keys() == {head.address, other.address}
-        victim = decoders[other.address]
+def decode_workers(server):
+    """The name of the decode worker on each node, by its address."""
+    return {places(server)[name]: name for name in ("decode-0", "decode-1")}
 
-        replies = [pool.submit(server.complete, PROMPT, cache_salt=s, **LONG) for s in "ab"]
-        wait_for(
-            lambda: all(workers(server)[name]["generated_tokens"] for name in decoders.values()),
-            "a token from each decoder",
-        )
-        before = workers(server)
-        other.power_off() if fault == "node killed" else other.ip("link set eth0 down")
-        for name in decoders.values():  # the prefiller is on another node than one of them
-            assert before[name]["prompt_tokens"]["loaded"] == {"tcp": len(PROMPT) - 1}
+
+def keep_both_busy(server, pool):
+    """Return the futures of two long answers, once each decode worker is writing one."""
+    replies = [pool.submit(server.complete, PROMPT, cache_salt=salt, **LONG) for salt in "ab"]
+    names = decode_workers(server).values()
+    wait_for(lambda: all(workers(server)[n]["generated_tokens"] for n in names), "two tokens")
+    return replies
+
+
+def test_a_hand_off_crosses_nodes(cluster, two_node_server, expected):
+    server = two_node_server
+    assert decode_workers(server).keys() == {cluster.head.address, cluster.other.address}
+    with ThreadPoolExecutor() as pool:
+        replies = keep_both_busy(server, pool)
         assert [reply.result()["choices"] for reply in replies] == [expected] * 2
-        assert server.metric("ekiden_failovers_total") >= 1
-
-        wait_healed(server, victim, before[victim]["pid"])
-        assert places(server)[victim] == head.address
-        server.wait_idle()
-        other.ip("link set eth0 up")
-        server.press_ctrl_c() if fault == "node killed" else server.process.terminate()
-        assert server.wait_gone() == 0
-        assert "Traceback" not in server.output, server.output
-    wait_cleared(head, other)
-    assert {actor["State"] for actor in two_nodes.actors()} == {"DEAD"}
+    for name in decode_workers(server).values():  # one is not on the prefill worker's node
+        assert workers(server)[name]["prompt_tokens"]["loaded"] == {"tcp": len(PROMPT) - 1}
 
 
-def test_engines_are_replaced_and_none_outlives_a_killed_server(cluster):
+each_fault = pytest.mark.parametrize(
+    "lose",
+    [lambda host: host.power_off(), lambda host: host.ip("link set eth0 down")],
+    ids=["node killed", "link cut"],
+)
+
+
+@each_fault
+def test_the_loss_of_a_node_costs_no_request(cluster, two_node_server, expected, lose):
+    with ThreadPoolExecutor() as pool:
+        replies = keep_both_busy(two_node_server, pool)
+        lose(cluster.other)
+        assert [reply.result()["choices"] for reply in replies] == [expected] * 2
+    assert two_node_server.metric("ekiden_failovers_total") >= 1
+    two_node_server.wait_idle()
+    assert "Traceback" not in two_node_server.output, two_node_server.output
+    cluster.other.ip("link set eth0 up")
+
+
+@each_fault
+def test_a_lost_nodes_worker_starts_again_on_another(cluster, two_node_server, lose):
+    server = two_node_server
+    victim = decode_workers(server)[cluster.other.address]
+    pid = workers(server)[victim]["pid"]
+    lose(cluster.other)
+    wait_healed(server, victim, pid)
+    assert places(server)[victim] == cluster.head.address
+    cluster.other.ip("link set eth0 up")
+    server.process.terminate()
+    assert server.wait_gone() == 0
+    assert "Traceback" not in server.output, server.output
+    wait_cleared(cluster.head, cluster.other)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_server_leaves_no_actor(cluster, two_node_server, number):
+    server = two_node_server
+    server.descendants()
+    os.killpg(server.process.pid, number)
+    assert server.wait_gone() == 0
+    assert "Traceback" not in server.output, server.output
+    wait_cleared(cluster.head, cluster.other)
+    assert {actor["State"] for actor in cluster.actors()} == {"DEAD"}
+
+
+def test_frozen_and_crashed_engines_are_replaced_on_the_same_ports(cluster):
     with serve(cluster, "--prefill", 1, "--decode", 1, "--engine-port", 9000) as server:
         answer, before = server.complete(PROMPT)["choices"], workers(server)
         frozen, crashed = (psutil.Process(before[n]["pid"]) for n in ("prefill-0", "decode-0"))
@@ -135,15 +184,26 @@ def test_engines_are_replaced_and_none_outlives_a_killed_server(cluster):
         assert server.complete(PROMPT)["choices"] == answer
         assert workers(server)["decode-0"]["handoffs"] == {"loaded": 1}
         assert re.findall(r"decode-0 is at \S+:(\d+)", server.output) == ["9002"] * 2
+    wait_cleared(cluster.head, cluster.other)
 
+
+def test_the_cluster_key_is_in_no_log_command_line_or_file_of_rays(cluster):
+    with serve(cluster, "--prefill", 1, "--decode", 1) as server:
+        server.complete(PROMPT)
         key = os.environ["EKIDEN_CLUSTER_KEY"].encode()
         texts = [server.output.encode()]
-        texts += [" ".join(process.cmdline()).encode() for process in ours(cluster.head)]
+        texts += [" ".join(process.cmdline()).encode() for process in our_processes(cluster.head)]
         texts += [path.read_bytes() for path in Path(cluster.folder).rglob("*") if path.is_file()]
         for spelling in (key, base64.b64encode(key)):
             assert not any(spelling in text for text in texts)
+    wait_cleared(cluster.head, cluster.other)
 
-        psutil.Process(workers(server)["prefill-0"]["pid"]).suspend()  # deaf to its closed pipe
+
+def test_not_even_a_frozen_engine_outlives_a_killed_server(cluster):
+    with serve(cluster, "--prefill", 1, "--decode", 1) as server:
+        psutil.Process(
+            workers(server)["prefill-0"]["pid"]
+        ).suspend()  # it cannot see its socket close
         server.descendants()
         server.process.kill()
         server.wait_gone()
@@ -152,66 +212,70 @@ def test_engines_are_replaced_and_none_outlives_a_killed_server(cluster):
 
 def test_an_unreachable_cluster_gets_one_line(cluster):
     server = serve(cluster, "--ray-address", f"{cluster.head.address}:1")
-    assert "Cannot reach a Ray cluster at 192.0.2.1:1" in complaint(server)
+    assert "Cannot reach a Ray cluster at 192.0.2.1:1" in error_line(server)
 
 
-@pytest.mark.slow
 def test_too_small_a_cluster_gets_one_line(cluster):
     server = serve(cluster, "--decode", 2, "--threads", 4)
-    assert "room for 0 of 2 workers with 4 CPU each" in complaint(server)
+    assert "room for 0 of 2 workers with 4 CPU each" in error_line(server)
 
 
-@pytest.mark.slow
 def test_a_node_without_the_model_gets_one_line(cluster):
-    line = complaint(serve(cluster, model="/no/such/model"))
+    line = error_line(serve(cluster, model="/no/such/model"))
     assert re.search(r"on the Ray node 192.0.2.\d: There is no folder '/no/such/model'", line)
     wait_cleared(cluster.head, cluster.other)
 
 
-@pytest.mark.slow
 def test_a_node_checks_its_connectors_before_it_fetches_the_model(cluster):
-    line = complaint(serve(cluster, "--connector", "pigeon", model="/no/such/model"))
+    line = error_line(serve(cluster, "--connector", "pigeon", model="/no/such/model"))
     assert re.search(r"on the Ray node 192.0.2.\d: There is no connector called 'pigeon'", line)
     wait_cleared(cluster.head, cluster.other)
 
 
-@pytest.mark.slow
-def test_a_node_without_ekiden_gets_one_line(cluster, tmp_path):
+def test_a_node_without_ekiden_gets_one_line(cluster, add_node, tmp_path):
     (tmp_path / "ekiden.py").write_text("raise ModuleNotFoundError('ekiden')")
-    cluster.start(cluster.other, "--num-cpus=8", env={"PYTHONPATH": str(tmp_path)})
-    line = complaint(serve(cluster, "--threads", 8))
+    add_node("--num-cpus=8", env={"PYTHONPATH": str(tmp_path)})
+    line = error_line(serve(cluster, "--threads", 8))
     assert "on the Ray node 192.0.2.2: Ekiden is not installed" in line
-    cluster.remove_other()
 
 
-@pytest.mark.slow
-def test_a_host_outside_the_cluster_and_a_wrong_token_get_one_line(cluster):
+def test_a_host_outside_the_cluster_gets_one_line(cluster):
     # Our hosts share a disk, through which it would find the head's sockets.
     hide = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$RAY_TMPDIR" && exec "$@"', "-")
     outsider = SimpleNamespace(enter=(*cluster.other.enter, *hide))
-    assert "one of" in complaint(serve(cluster, host=outsider))
-    assert "token" in complaint(serve(cluster, env={"RAY_AUTH_TOKEN": "0" * 64}))
+    assert "one of" in error_line(serve(cluster, host=outsider))
 
 
-@pytest.mark.slow
-def test_a_worker_reserves_a_gpu_where_there_is_one(cluster):
-    cluster.start(cluster.other, "--num-cpus=1", "--num-gpus=1")  # Ray takes our word for it
+def test_a_wrong_token_gets_one_line(cluster):
+    assert "token" in error_line(serve(cluster, env={"RAY_AUTH_TOKEN": "0" * 64}))
+
+
+def test_a_worker_reserves_a_gpu_where_there_is_one(cluster, add_node):
+    add_node("--num-cpus=1", "--num-gpus=1")  # Ray takes our word for it
     with serve(cluster) as server:
         assert places(server) == {"engine-0": cluster.other.address}
         assert psutil.Process(server.worker()["pid"]).environ()["CUDA_VISIBLE_DEVICES"] == "0"
         assert "Each worker reserves 1 CPU and 1 GPU." in server.output
         assert "unverified on hardware" in server.output
+        assert server.complete(PROMPT[:5], max_tokens=2)["choices"]
+
+
+def test_a_gpu_worker_answers_as_a_cpu_worker_does(cluster, add_node):
+    add_node("--num-cpus=1", "--num-gpus=1")
+    with serve(cluster, "--device", "cpu") as server:
         answer = server.complete(PROMPT[:5], max_tokens=2)["choices"]
     with serve(cluster, "--device", "cuda") as server:  # through Triton's interpreter
         assert "libtriton" in Path(f"/proc/{server.worker()['pid']}/maps").read_text()
         assert server.complete(PROMPT[:5], max_tokens=2)["choices"] == answer
-    line = complaint(serve(cluster, "--device", "cuda", "--decode", 2))
+
+
+def test_too_few_gpus_get_one_line(cluster, add_node):
+    add_node("--num-cpus=1", "--num-gpus=1")
+    line = error_line(serve(cluster, "--device", "cuda", "--decode", 2))
     assert "room for 1 of 2 workers with 1 CPU and 1 GPU each" in line
-    cluster.remove_other()
 
 
-@pytest.mark.slow
-def test_a_frozen_actor_and_a_killed_driver_are_replaced(cluster):
+def test_a_frozen_actor_is_replaced(cluster):
     with serve(cluster) as server:
         answer = server.complete(PROMPT)["choices"]
         engine = psutil.Process(server.worker()["pid"])
@@ -220,16 +284,21 @@ def test_a_frozen_actor_and_a_killed_driver_are_replaced(cluster):
             process.suspend()
         wait_healed(server, "engine-0", engine.pid)
         wait_for(lambda: not (is_alive(actor) or is_alive(engine)), "the frozen ones' end")
+        assert server.complete(PROMPT)["choices"] == answer
+    wait_cleared(cluster.head, cluster.other)
 
+
+def test_a_killed_driver_is_replaced(cluster):
+    with serve(cluster) as server:
+        answer = server.complete(PROMPT)["choices"]
         engine = psutil.Process(server.worker()["pid"])
-        (placer,) = psutil.Process(server.process.pid).children()
-        placer.kill()
+        (driver,) = psutil.Process(server.process.pid).children()
+        driver.kill()
         wait_healed(server, "engine-0", engine.pid)
         assert server.complete(PROMPT)["choices"] == answer
     wait_cleared(cluster.head, cluster.other)
 
 
-@pytest.mark.slow
 def test_a_speech_stage_runs_beside_the_front_end(cluster):
     voice = find_weights(Pipeline(piper=Piper((VOICE,))))[VOICE]  # the hosts reach no hub
     body = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["text", "audio"]}
@@ -242,7 +311,6 @@ def test_a_speech_stage_runs_beside_the_front_end(cluster):
     wait_cleared(cluster.head, cluster.other)
 
 
-@pytest.mark.slow
 def test_llm_takes_a_ray_address_and_never_imports_ray(cluster, expected):
     script = f"""
 import sys
@@ -257,7 +325,6 @@ print(result.outputs[0].token_ids, "ray" in sys.modules)
     wait_cleared(cluster.head, cluster.other)
 
 
-@pytest.mark.slow
 def test_the_server_joins_a_cluster_that_was_restarted(cluster):
     with serve(cluster) as server:
         answer, pid = server.complete(PROMPT)["choices"], server.worker()["pid"]
