@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from ekiden.bench.client import Client
+from ekiden.bench.client import BenchClient
 from ekiden.bench.report import as_table, measure
 from ekiden.bench.workloads import WORKLOADS
 from ekiden.cluster.resources import usable_cores
@@ -68,7 +68,7 @@ def main() -> None:
         print(f"A is Ekiden, B is llama-server. Medians of {arguments.turns} turns.")
         for name in arguments.workload or ["decode", "prefill", "batch", "long"]:
             with peer(arguments.program, arguments.gguf, arguments.threads, *SIZES[name]) as theirs:
-                clients = [Client(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
+                clients = [BenchClient(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
                 report = measure(clients, {name: WORKLOADS[name]}, arguments.turns, lambda _: None)
             print(*as_table(report).splitlines()[4:], sep="\n", flush=True)
 

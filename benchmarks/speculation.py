@@ -4,7 +4,7 @@ import argparse
 import statistics
 from difflib import SequenceMatcher
 
-from ekiden.bench.client import Client
+from ekiden.bench.client import BenchClient
 from tests.support.servers import Server
 
 COPIED = (
@@ -35,7 +35,7 @@ TOKENS = 128
 def pace(server: Server, prompt: str, temperature: float, seed: int) -> tuple[int, float]:
     """The tokens after the first, and their seconds."""
     fields = {"max_tokens": TOKENS, "temperature": temperature, "seed": seed}
-    client = Client(server.url, None, None, 0)
+    client = BenchClient(server.url, None, None, 0)
     timing = client.send({"messages": [{"role": "user", "content": prompt}], **fields})
     tokens = timing.completion_tokens - timing.first_chunk_tokens
     return tokens, timing.arrivals[-1] - timing.arrivals[0]

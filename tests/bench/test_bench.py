@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ekiden.bench.client import Client
+from ekiden.bench.client import BenchClient
 from ekiden.cli.main import main
 from tests.support.mocks import BaseHandler, serving
 
@@ -80,7 +80,7 @@ def test_servers_take_turns_to_go_first_and_the_median_is_reported(capsys):
 @pytest.mark.parametrize(("running_usage", "later_tokens"), [(True, 28), (False, 31)])
 def test_tokens_are_counted_from_usage_and_not_from_chunks(running_usage, later_tokens):
     with other_server(running_usage=running_usage) as (url, _):
-        timing = Client(url, None, None, 100).complete(8, 32)
+        timing = BenchClient(url, None, None, 100).complete(8, 32)
     assert len(timing.arrivals) == 8
     assert timing.tokens_per_second == later_tokens / (timing.arrivals[-1] - timing.arrivals[0])
 

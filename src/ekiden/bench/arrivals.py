@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from ekiden.bench.client import Client, Timing
+from ekiden.bench.client import BenchClient, Timing
 from ekiden.bench.prompts import Prompt
 from ekiden.bench.workloads import Figure, Workload, in_background, percentile
 from ekiden.errors import EkidenError
@@ -33,7 +33,7 @@ LATENCIES: dict[str, Callable[[Timing], float | None]] = {
     "gap": lambda timing: max((b - a for a, b in pairwise(timing.arrivals)), default=None),
 }
 _REPORTED = {"ttft": "first token", "tpot": "per token"}
-_RANKS = (50, 99)
+_PERCENTILES = (50, 99)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,27 +50,29 @@ class Traffic:
         figures = [Figure("goodput", "requests/s"), Figure("within targets", "%")]
         figures *= bool(self.targets)
         figures += [Figure("served", "requests/s"), Figure("output", "tokens/s")]
-        figures += [Figure(f"p{r} {name}", "ms") for name in _REPORTED.values() for r in _RANKS]
+        figures += [
+            Figure(f"p{r} {name}", "ms") for name in _REPORTED.values() for r in _PERCENTILES
+        ]
         figures += [Figure("failed", "requests")]
         return Workload("Poisson arrivals", figures, partial(self._run, rate), rate, self._warm_up)
 
-    def _warm_up(self, client: Client) -> Timing:
-        """A file's prompts ask nothing unusual of a server, so neither may this."""
+    def _warm_up(self, client: BenchClient) -> Timing:
+        """With a file's prompts, a server need not take token ids or `ignore_eos`."""
         if not self.prompts:
             return client.complete(32, 8)
         if "messages" in self.prompts[0].fields:
             return client.send({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8})
         return client.send({"prompt": "Hi", "max_tokens": 8})
 
-    def _run(self, rate: float, client: Client) -> list[float | None]:
-        start, room = time.perf_counter(), threading.Semaphore(MAX_IN_FLIGHT)
+    def _run(self, rate: float, client: BenchClient) -> list[float | None]:
+        start, slots = time.perf_counter(), threading.Semaphore(MAX_IN_FLIGHT)
         sent: list[tuple[float, str, Future[Timing]]] = []
         offsets = poisson_offsets(rate, self.count, self.seed)
         for offset, (label, request) in zip(offsets, self._requests(client), strict=True):
             time.sleep(max(start + offset - time.perf_counter(), 0))
-            room.acquire()
+            slots.acquire()
             sent.append((start + offset, label, future := in_background(request)))
-            future.add_done_callback(lambda _: room.release())
+            future.add_done_callback(lambda _: slots.release())
         timings, errors = [], []
         for due, label, future in sent:
             try:
@@ -93,13 +95,13 @@ class Traffic:
         values += [len(timings) / seconds, sum(t.completion_tokens for t in timings) / seconds]
         for name in _REPORTED:
             waits = [wait for wait in map(LATENCIES[name], timings) if wait is not None]
-            values += [1000 * percentile(waits, rank) if waits else None for rank in _RANKS]
+            values += [1000 * percentile(waits, rank) if waits else None for rank in _PERCENTILES]
         return [*values, self.count - len(timings)]
 
     def _meets_targets(self, timing: Timing) -> bool:
         return all((LATENCIES[name](timing) or 0) <= most for name, most in self.targets.items())
 
-    def _requests(self, client: Client) -> Iterator[tuple[str, Callable[[], Timing]]]:
+    def _requests(self, client: BenchClient) -> Iterator[tuple[str, Callable[[], Timing]]]:
         run = secrets.token_hex(8)
         for number in range(self.count):
             if not self.prompts:
@@ -109,8 +111,8 @@ class Traffic:
                 )
                 continue
             # Prompts share prefixes as they do in the file, but no pass gains from an earlier one.
-            lap, place = divmod(number, len(self.prompts))
-            prompt = self.prompts[place]
+            lap, index = divmod(number, len(self.prompts))
+            prompt = self.prompts[index]
             fields = {"max_tokens": self.tokens_out, **prompt.fields, "cache_salt": f"{run}-{lap}"}
             yield f"Line {prompt.line}", partial(client.send, fields)
 

@@ -1,31 +1,17 @@
-"""A light client that times streamed answers. It often shares its cores with the server."""
+"""Sends a streamed request, and records when each chunk arrives."""
 
 import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec.structs import astuple
 
 from ekiden.errors import EkidenError
-from ekiden.http_client import Endpoint
 
-
-class _Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class _Choice(Struct):
-    text: str | None = None
-    delta: dict[str, object] | None = None
-    finish_reason: str | None = None
-
-
-class _Chunk(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: object = None
+if TYPE_CHECKING:
+    from ekiden.http_client import ServerReply
 
 
 @dataclass(slots=True)
@@ -46,17 +32,21 @@ class Timing:
     def tokens_per_second(self) -> float:
         """After the first chunk."""
         if len(self.arrivals) < 2:
-            raise EkidenError("The answer came in one chunk, so its pace cannot be measured.")
+            raise EkidenError("The answer came in one chunk, so its speed cannot be measured.")
         later_tokens = self.completion_tokens - self.first_chunk_tokens
         return later_tokens / (self.arrivals[-1] - self.arrivals[0])
 
 
-class Client:
+class BenchClient:
     def __init__(self, url: str, api_key: str | None, model: str | None, vocab_size: int) -> None:
+        # Late, as `ekiden --help` imports this module and httpx is slow to import.
+        from ekiden.bench.transport import LightTransport
+        from ekiden.http_client import ApiClient
+
         self.url = url
-        self._endpoint = Endpoint(url, api_key)
+        self._api = ApiClient(url, api_key, transport=LightTransport())
         self._token_ids = range(min(1000, vocab_size // 4), vocab_size)  # low ids are often special
-        self.model = model or self._endpoint.first_model().id
+        self.model = model or self._api.first_model().id
 
     def complete(self, tokens_in: int, tokens_out: int, timing: Timing | None = None) -> Timing:
         """Send fresh random token ids, so that no cache helps. `timing` is filled in as it runs."""
@@ -82,7 +72,7 @@ class Client:
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
         timing = timing or Timing()
         timing.sent = time.perf_counter()
-        with self._endpoint.stream(path, _Chunk, body) as chunks:
+        with self._api.stream(path, body) as chunks:
             for chunk in chunks:
                 _record(timing, time.perf_counter(), chunk)
         if not timing.arrivals or not timing.prompt_tokens:
@@ -90,16 +80,14 @@ class Client:
         return timing
 
 
-def _record(timing: Timing, now: float, chunk: _Chunk) -> None:
+def _record(timing: Timing, now: float, chunk: "ServerReply") -> None:
     counted = chunk.usage.completion_tokens if chunk.usage else 0
     if chunk.choices:
         choice = chunk.choices[0]
-        said = choice.text or any(
-            part for key, part in (choice.delta or {}).items() if key != "role"
-        )
+        has_output = choice.text or (choice.delta and any(astuple(choice.delta)))
         # A chunk with no text counts if it reports new tokens, or ends the answer: a token
         # may be part of a character, which servers withhold.
-        if said or counted > timing.completion_tokens or choice.finish_reason:
+        if has_output or counted > timing.completion_tokens or choice.finish_reason:
             if not timing.arrivals:
                 timing.first_chunk_tokens = counted or 1
             timing.arrivals.append(now)

@@ -1,4 +1,7 @@
-"""A report as an SVG picture: lines against the arrival rate, and bars for everything else."""
+"""A report as an SVG picture: lines against the arrival rate, and bars for everything else.
+
+It is drawn by hand because `--plot` is in the base install, for which matplotlib is too heavy.
+"""
 
 import math
 from collections import defaultdict
@@ -80,7 +83,7 @@ def _draw_bars(panel: Element, rows: Sequence[Row], top: float) -> None:
     for server, value in enumerate(row.medians):
         x, y = _LEFT + step * (server + 0.5), _height((value or 0) / top)
         _add(panel, "rect", x=x - 30, y=y, width=60, height=_BOTTOM - y, fill=_COLOURS[server])
-        _text(panel, "none" if value is None else row.figure.spell(value), x, y - 5, colour=_INK)
+        _text(panel, "none" if value is None else row.figure.format(value), x, y - 5, colour=_INK)
 
 
 def _height(share: float) -> float:
@@ -104,5 +107,5 @@ def _text(
 
 
 def _add(parent: Element, tag: str, **attributes: str | float) -> Element:
-    spelled = {k: v if isinstance(v, str) else f"{v:.1f}" for k, v in attributes.items()}
-    return SubElement(parent, tag, spelled)
+    texts = {k: v if isinstance(v, str) else f"{v:.1f}" for k, v in attributes.items()}
+    return SubElement(parent, tag, texts)

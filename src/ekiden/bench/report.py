@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from ekiden.bench.client import Client
+from ekiden.bench.client import BenchClient
 from ekiden.bench.workloads import Figure, Workload
 from ekiden.errors import EkidenError
 
@@ -32,14 +32,14 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    clients: Sequence[Client]
+    clients: Sequence[BenchClient]
     turns: int
     rows: list[Row] = field(default_factory=list)
     failures: dict[tuple[str, int], str] = field(default_factory=dict)  # by workload and server
 
 
 def measure(
-    clients: Sequence[Client],
+    clients: Sequence[BenchClient],
     workloads: Mapping[str, Workload],
     turns: int,
     say: Callable[[str], None],
@@ -106,7 +106,7 @@ def as_table(report: Report) -> str:
         cells = [row.workload, f"{row.figure.name}, {row.figure.unit}", better]
         for server, value in enumerate(row.medians):
             missing = "failed" if (row.workload, server) in report.failures else "-"
-            cells.append(missing if value is None else row.figure.spell(value))
+            cells.append(missing if value is None else row.figure.format(value))
         table.append(cells + ["-" if row.ratio is None else f"{row.ratio:#.3g}"] * comparing)
     servers = zip(letters, report.clients, strict=True)
     lines = [f"{letter}: {client.url} {client.model!r}" for letter, client in servers]

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from ekiden.bench.client import Client, Timing
+from ekiden.bench.client import BenchClient, Timing
 from ekiden.errors import EkidenError
 
-_INTRUSION_SECONDS = 6.0
-_CHUNKS_BEFORE_INTRUSION = 8
+_LONG_PROMPT_INTERVAL_SECONDS = 6.0
+_CHUNKS_BEFORE_LONG_PROMPT = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Figure:
     def higher_is_better(self) -> bool:
         return self.unit in ("tokens/s", "requests/s", "%")
 
-    def spell(self, value: float) -> str:
+    def format(self, value: float) -> str:
         decimals = {"requests/s": 2, "requests": 0}.get(self.unit, 1)
         return f"{value:,.{decimals}f}"
 
@@ -34,45 +34,47 @@ class Figure:
 class Workload:
     summary: str
     figures: Sequence[Figure]
-    run: Callable[[Client], Sequence[float | None]]  # None where there was nothing to measure
+    run: Callable[[BenchClient], Sequence[float | None]]  # None where there was nothing to measure
     rate: float | None = None  # of arrivals, in requests a second
-    warm_up: Callable[[Client], object] = lambda client: client.complete(32, 8)
+    warm_up: Callable[[BenchClient], object] = lambda client: client.complete(32, 8)
 
 
-def _decode(client: Client) -> list[float]:
+def _decode(client: BenchClient) -> list[float]:
     return [client.complete(32, 128).tokens_per_second]
 
 
-def _prefill(client: Client) -> list[float]:
+def _prefill(client: BenchClient) -> list[float]:
     seconds = client.complete(512, 1).first_token_seconds
     return [512 / seconds, 1000 * seconds]
 
 
-def _batch(client: Client) -> list[float]:
+def _batch(client: BenchClient) -> list[float]:
     timings = _results([_start(client, 32, 64) for _ in range(16)])
     seconds = max(t.arrivals[-1] for t in timings) - min(t.sent for t in timings)
     return [sum(t.completion_tokens for t in timings) / seconds]
 
 
-def _long(client: Client) -> list[float]:
+def _long(client: BenchClient) -> list[float]:
     timing = client.complete(4096, 32)
     return [1000 * timing.first_token_seconds, timing.tokens_per_second]
 
 
-def _interference(client: Client) -> list[float]:
+def _interference(client: BenchClient) -> list[float]:
     timings = [Timing() for _ in range(4)]
     streams = [_start(client, 32, 256, timing) for timing in timings]
     # The first long prompt comes once all are decoding, so that even a fast server meets one.
     while any(
-        len(timing.arrivals) < _CHUNKS_BEFORE_INTRUSION and not stream.done()
+        len(timing.arrivals) < _CHUNKS_BEFORE_LONG_PROMPT and not stream.done()
         for timing, stream in zip(timings, streams, strict=True)
     ):
         time.sleep(0.01)
-    intruders = []
+    long_prompts = []
     while not all(stream.done() for stream in streams):
-        intruders.append(_start(client, 1024, 1))
-        wait(streams, _INTRUSION_SECONDS)
-    waits = [timing.first_token_seconds for timing in _results(streams + intruders)[len(streams) :]]
+        long_prompts.append(_start(client, 1024, 1))
+        wait(streams, _LONG_PROMPT_INTERVAL_SECONDS)
+    waits = [
+        timing.first_token_seconds for timing in _results(streams + long_prompts)[len(streams) :]
+    ]
     gaps = sorted(b - a for timing in timings for a, b in pairwise(timing.arrivals))
     if not waits or not gaps:
         raise EkidenError("The streams ended before a long prompt could be sent among them.")
@@ -85,7 +87,7 @@ def percentile(values: Sequence[float], rank: int) -> float:
 
 
 def _start(
-    client: Client, tokens_in: int, tokens_out: int, timing: Timing | None = None
+    client: BenchClient, tokens_in: int, tokens_out: int, timing: Timing | None = None
 ) -> Future[Timing]:
     return in_background(partial(client.complete, tokens_in, tokens_out, timing))
 

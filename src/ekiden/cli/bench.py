@@ -6,21 +6,18 @@ import math
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Struct
 
 from ekiden.bench.workloads import WORKLOADS, Workload
-from ekiden.config.flags import flag
+from ekiden.config.flags import flags_of, meta, read_flags
 from ekiden.errors import EkidenError
 
-DEFAULT_PROMPTS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 50, 256, 64
-LEAST_RATE = 0.001
+DEFAULT_PROMPTS = 50
+MAX_PROMPTS = 100_000
+MIN_RATE = 0.001
 
-_RANGES = {
-    "turns": (1, 1000),
-    "vocab_size": (16, 2**24),
-    "num_prompts": (1, 100_000),
-    "input_len": (1, 2**20),
-    "output_len": (1, 2**20),
-}
 _TRAFFIC_FLAGS = ("request_rate", "prompts", "goodput", "num_prompts", "input_len", "output_len")
 
 EXAMPLES = (
@@ -37,6 +34,21 @@ examples:
 )
 
 
+class _Counts(Struct, frozen=True):
+    turns: Annotated[
+        int | None, meta("N", "runs of each (default: 3; with arrivals, 1)", 1, 1000)
+    ] = None
+    vocab_size: Annotated[int, meta("N", "prompts are random token ids below this", 16, 2**24)] = (
+        30000
+    )
+    num_prompts: Annotated[
+        int | None,
+        meta("N", f"requests in a run (default: the file's, or {DEFAULT_PROMPTS})", 1, MAX_PROMPTS),
+    ] = None
+    input_len: Annotated[int, meta("N", "tokens in a random prompt", 1, 2**20)] = 256
+    output_len: Annotated[int, meta("N", "most tokens in an answer", 1, 2**20)] = 64
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", action="append", required=True, help="a server; give it twice to compare two")
@@ -47,19 +59,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="run only this one; may be repeated (default: all)",
     )
-    add("--turns", type=int, metavar="N", help="runs of each (default: 3; with arrivals, 1)")
+    counts = flags_of(_Counts)
+    counts["turns"].add_to(parser)
     add("--json", action="store_true", help="print JSON with every sample, not a table")
     add("--plot", type=Path, metavar="FILE.svg", help="also draw the results")
     add("--api-key", metavar="KEY", help="sent to every server (default: $EKIDEN_API_KEY)")
     add("--model", metavar="NAME", help="the model to ask for (default: the first one listed)")
-    add(
-        "--vocab-size",
-        type=int,
-        default=30000,
-        metavar="N",
-        help="prompts are random token ids below this (default: 30000)",
-    )
-    add = parser.add_argument_group("arrivals", "These run in place of the workloads.").add_argument
+    counts["vocab_size"].add_to(parser)
+    arrivals = parser.add_argument_group("arrivals", "These run in place of the workloads.")
+    add = arrivals.add_argument
     add(
         "--request-rate",
         action="extend",
@@ -81,27 +89,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help='JSON Lines, each with "prompt" or "messages" (default: random token ids)',
     )
-    for name, text in (
-        ("--num-prompts", f"requests in a run (default: the file's, or {DEFAULT_PROMPTS})"),
-        ("--input-len", f"tokens in a random prompt (default: {DEFAULT_INPUT_LEN})"),
-        ("--output-len", f"most tokens in an answer (default: {DEFAULT_OUTPUT_LEN})"),
-    ):
-        add(name, type=int, metavar="N", help=text)
+    for name in ("num_prompts", "input_len", "output_len"):
+        counts[name].add_to(arrivals)
     add("--seed", type=int, default=0, metavar="S", help="of the arrival times (default: 0)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ekiden.bench.client import Client
+    from ekiden.bench.client import BenchClient
     from ekiden.bench.plot import as_svg
     from ekiden.bench.report import as_json, as_table, measure
 
+    counts = read_flags(_Counts, vars(arguments))
     _check(arguments)
-    arrivals = _arrivals(arguments)
+    arrivals = _arrivals(arguments, counts)
     names = arguments.workload or ([] if arrivals else WORKLOADS)
     workloads = {name: WORKLOADS[name] for name in names} | arrivals
     key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
-    clients = [Client(url, key, arguments.model, arguments.vocab_size) for url in arguments.url]
-    report = measure(clients, workloads, arguments.turns or (1 if arrivals else 3), _say)
+    clients = [BenchClient(url, key, arguments.model, counts.vocab_size) for url in arguments.url]
+    report = measure(clients, workloads, counts.turns or (1 if arrivals else 3), _say)
     print(json.dumps(as_json(report), indent=2) if arguments.json else as_table(report))
     if arguments.plot:
         try:
@@ -114,12 +119,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     if len(arguments.url) > 2:
         raise EkidenError("--url was given more than twice. Compare two servers at a time.")
-    for name, (least, most) in _RANGES.items():
-        if (value := getattr(arguments, name)) is not None and not least <= value <= most:
-            raise EkidenError(f"{flag(name)} is {value}, but must be {least} to {most:,}.")
     for rate in arguments.request_rate or ():
-        if not rate >= LEAST_RATE:
-            raise EkidenError(f"--request-rate is {rate:g}, but must be at least {LEAST_RATE}.")
+        if not rate >= MIN_RATE:
+            raise EkidenError(f"--request-rate is {rate:g}, but must be at least {MIN_RATE}.")
     if arguments.prompts is not None and arguments.input_len:
         raise EkidenError("--input-len is for random prompts: drop it, or --prompts.")
     if plot := arguments.plot:  # now, and not after a long run
@@ -129,19 +131,18 @@ def _check(arguments: argparse.Namespace) -> None:
             raise EkidenError(f"Cannot write {plot}. Choose a folder that exists and is yours.")
 
 
-def _arrivals(arguments: argparse.Namespace) -> dict[str, Workload]:
+def _arrivals(arguments: argparse.Namespace, counts: _Counts) -> dict[str, Workload]:
     from ekiden.bench.arrivals import Traffic, read_targets
     from ekiden.bench.prompts import read_prompts
 
     if all(getattr(arguments, name) is None for name in _TRAFFIC_FLAGS):
         return {}
     prompts = [] if arguments.prompts is None else read_prompts(arguments.prompts)
-    most = _RANGES["num_prompts"][1]
     traffic = Traffic(
-        count=arguments.num_prompts or min(len(prompts), most) or DEFAULT_PROMPTS,
+        count=counts.num_prompts or min(len(prompts), MAX_PROMPTS) or DEFAULT_PROMPTS,
         prompts=prompts,
-        tokens_in=arguments.input_len or DEFAULT_INPUT_LEN,
-        tokens_out=arguments.output_len or DEFAULT_OUTPUT_LEN,
+        tokens_in=counts.input_len,
+        tokens_out=counts.output_len,
         targets=read_targets(arguments.goodput or ()),
         seed=arguments.seed,
         say=_say,

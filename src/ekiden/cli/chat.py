@@ -7,10 +7,8 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from msgspec import Struct
-
 from ekiden.errors import EkidenError
-from ekiden.http_client import Endpoint, printable
+from ekiden.terminal import printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_INPUT_BYTES = 4 * 2**20
@@ -21,22 +19,6 @@ EXAMPLES = """examples:
   ekiden chat Summarise this: - < notes.txt         - stands for standard input
   ekiden chat --url http://127.0.0.1:9000 --system-prompt "Answer in French."
 """
-
-
-class _Delta(Struct):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class _Choice(Struct):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-
-class _Chunk(Struct):
-    choices: list[_Choice] | None = None
-    error: object = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
             stream.reconfigure(errors="replace")
     conversation = _Conversation(arguments)
     if not arguments.message and sys.stdin.isatty():
-        _converse(conversation)
+        _run_interactive(conversation)
         return 0
     message = " ".join(_read_input() if word == "-" else word for word in arguments.message or "-")
     if not message.strip():
@@ -68,20 +50,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 class _Conversation:
     def __init__(self, arguments: argparse.Namespace) -> None:
+        from ekiden.http_client import ApiClient
+
         key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
-        self._endpoint = Endpoint(arguments.url, key)
-        self.model: str = arguments.model or self._endpoint.first_model().id
+        self._api = ApiClient(arguments.url, key)
+        self.model: str = arguments.model or self._api.first_model().id
         given = {name: getattr(arguments, name) for name in ("temperature", "max_tokens", "seed")}
         self._fields = {name: value for name, value in given.items() if value is not None}
         system = arguments.system_prompt
-        self._opening = [_message("system", system)] if system else []
+        self._system = [_message("system", system)] if system else []
         self.history: list[dict[str, str]] = []
 
     def answer(self, question: str) -> None:
         """Print the answer as it comes. What was printed is remembered, even after Ctrl-C."""
         user, parts = _message("user", question), list[str]()
         try:
-            finish = self._stream([*self._opening, *self.history, user], parts)
+            finish = self._stream([*self._system, *self.history, user], parts)
         finally:
             if parts:
                 self.history += [user, _message("assistant", "".join(parts))]
@@ -89,19 +73,21 @@ class _Conversation:
         if finish is None:
             raise EkidenError("The connection closed before the answer had ended.")
         if finish == "length":
-            _remark("(Cut off at the token limit.)\n")
+            _note("(Cut off at the token limit.)\n")
 
     def _stream(self, messages: list[dict[str, str]], parts: list[str]) -> str | None:
+        from ekiden.http_client import ReplyDelta
+
         body = {"model": self.model, "messages": messages, "stream": True, **self._fields}
         finish, thinking = None, False
-        with self._endpoint.stream("/v1/chat/completions", _Chunk, body) as chunks:
+        with self._api.stream("/v1/chat/completions", body) as chunks:
             for choice in (choice for chunk in chunks for choice in chunk.choices or ()):
-                delta, finish = choice.delta or _Delta(), choice.finish_reason or finish
+                delta, finish = choice.delta or ReplyDelta(), choice.finish_reason or finish
                 if thought := delta.reasoning or delta.reasoning_content:
-                    _remark(thought)
+                    _note(thought)
                     thinking = True
                 if thinking and (delta.content or finish):  # on a terminal, the two would run on
-                    _remark("\n\n")
+                    _note("\n\n")
                     thinking = False
                 if delta.content:
                     parts.append(delta.content)
@@ -109,11 +95,11 @@ class _Conversation:
         return finish
 
 
-def _converse(conversation: _Conversation) -> None:
+def _run_interactive(conversation: _Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` its line editing and history
-    _remark(f"Talking to {conversation.model}.\n")
-    _remark("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.\n")
+    _note(f"Talking to {conversation.model}.\n")
+    _note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.\n")
     while True:
         try:
             print()
@@ -129,9 +115,9 @@ def _converse(conversation: _Conversation) -> None:
             elif line:
                 conversation.answer(line)
         except KeyboardInterrupt:
-            _remark("(Stopped.)\n")
+            _note("(Stopped.)\n")
         except EkidenError as error:
-            _remark(f"{error}\n")
+            _note(f"{error}\n")
 
 
 def _read_input() -> str:
@@ -146,7 +132,7 @@ def _message(role: str, text: str) -> dict[str, str]:
     return {"role": role, "content": text.encode(errors="replace").decode()}
 
 
-def _remark(text: str) -> None:
+def _note(text: str) -> None:
     """On standard error, so that a pipe gets the answer alone."""
     dim = (
         sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

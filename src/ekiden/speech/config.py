@@ -1,6 +1,5 @@
 """The pipeline file, and `--voice`. docs/speech.md describes each key."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from ekiden.config.options import Options
 from ekiden.errors import EkidenError
+from ekiden.text_files import read_text
 
 VERSION = 1
 MAX_FILE_BYTES = 2**16
@@ -107,36 +107,26 @@ def read_pipeline(options: Options) -> Pipeline | None:
 
 
 def read_file(path: Path) -> Pipeline:
+    text = read_text(path.expanduser(), MAX_FILE_BYTES)
     try:
-        values = _parse(path.expanduser())
+        values = _parse(text)
         _check_version(values.get("version"))
         _check_keys(values, "")
         pipeline = _convert(values)
-        _check_together(pipeline, values)
+        _check_codec(pipeline, values)
     except EkidenError as error:
         raise EkidenError(f"{path}: {error}") from None
     folder = path.expanduser().parent
     if pipeline.codec is not None:
-        decoder = _beside(folder, pipeline.codec.decoder)
+        decoder = _resolve_path(folder, pipeline.codec.decoder)
         return replace(pipeline, codec=replace(pipeline.codec, decoder=decoder))
-    voices = tuple(_beside(folder, voice) for voice in pipeline.piper.voices)
+    voices = tuple(_resolve_path(folder, voice) for voice in pipeline.piper.voices)
     return replace(pipeline, piper=replace(pipeline.piper, voices=voices))
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(text: str) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise EkidenError(f"cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise EkidenError(f"is over the limit of {MAX_FILE_BYTES:,} bytes for a pipeline file.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    try:
-        text = re.sub(r"\r+\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
         return tomllib.loads(text)
-    except UnicodeError:
-        raise EkidenError("is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         # Escaped, as the cause may be a character that an editor does not show.
         place = re.search(r"at line (\d+)", str(error))
@@ -161,9 +151,9 @@ def _check_keys(values: dict[str, Any], table: str) -> None:
 
 
 def _hint(key: str, table: str) -> str:
-    for home, kind in _TABLES.items():
-        if key in kind.__struct_fields__ and (home != "piper" or not table.startswith("codec")):
-            return f"It belongs under [{home}]." if home else "It belongs above the first table."
+    for owner, kind in _TABLES.items():
+        if key in kind.__struct_fields__ and (owner != "piper" or not table.startswith("codec")):
+            return f"It belongs under [{owner}]." if owner else "It belongs above the first table."
     known = _TABLES[table].__struct_fields__
     if close := difflib.get_close_matches(key.lower(), known, 1):
         return f"Did you mean {close[0]}?"
@@ -180,7 +170,7 @@ def _convert(values: dict[str, Any]) -> Pipeline:
         raise EkidenError(f"{key} is wrong. {cause.replace(' | null', '')}.") from None
 
 
-def _check_together(pipeline: Pipeline, values: dict[str, Any]) -> None:
+def _check_codec(pipeline: Pipeline, values: dict[str, Any]) -> None:
     codec = pipeline.codec
     if codec is None:
         return
@@ -196,7 +186,7 @@ def _check_together(pipeline: Pipeline, values: dict[str, Any]) -> None:
         )
 
 
-def _beside(folder: Path, name: str) -> str:
+def _resolve_path(folder: Path, name: str) -> str:
     """A path in the file is relative to the file. Anything else is a name on the hub."""
     path = folder / Path(name).expanduser()
     local = name.startswith((".", "/", "~")) or name.endswith(".onnx") or _exists(path)

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ekiden.errors import EkidenError
-from ekiden.verify.findings import Finding
 from ekiden.verify.probe import ANSWER_TOKENS, Answer, Probe, new_salt
+from ekiden.verify.results import CheckResult
 
 AT_ONCE = 3
 
 
-def check_answers(probe: Probe, expected: Answer) -> Iterator[Finding]:
+def check_answers(probe: Probe, expected: Answer) -> Iterator[CheckResult]:
     routes = _Routes(probe, expected, new_salt())
     yield probe.check("by the server's own choice of route", routes.plain)
     yield probe.check("from the prefix cache", routes.cached)
@@ -21,7 +21,9 @@ def check_answers(probe: Probe, expected: Answer) -> Iterator[Finding]:
     yield probe.check(f"{AT_ONCE} at once", routes.together)
     yield probe.check("resumed halfway, as after a failover", routes.resumed)
     yield probe.check("sampled with a seed", routes.sampled)
-    yield Finding("unchecked", "a real failover or preemption", "It would disturb other clients.")
+    yield CheckResult(
+        "unchecked", "a real failover or preemption", "It would disturb other clients."
+    )
 
 
 @dataclass(frozen=True)
@@ -59,20 +61,20 @@ class _Routes:
                 self.probe.compare(answer, self.expected)
 
     def resumed(self) -> None:
-        half, steps = ANSWER_TOKENS // 2, self.expected.steps
-        prompt = [*self.probe.prompt, *(token for token, _ in steps[:half])]
+        half, tokens = ANSWER_TOKENS // 2, self.expected.tokens
+        prompt = [*self.probe.prompt, *(token for token, _ in tokens[:half])]
         answer = self.probe.ask(prompt, max_tokens=ANSWER_TOKENS - half)
-        self.probe.compare(answer, Answer("", steps[half:]))
+        self.probe.compare(answer, Answer("", tokens[half:]))
 
     def sampled(self) -> None:
         probe, sampling = self.probe, {"temperature": 1, "seed": 7}
         if probe.tolerance:
-            raise EkidenError("With --tolerance, any draw may fall the other way.")
+            raise EkidenError("With --tolerance, a sample may differ by chance.")
         expected = probe.ask(probe.prompt, echo=True, **sampling)
         probe.compare(probe.ask(probe.prompt, **sampling), expected)
 
     def _route(self, answer: Answer) -> str | None:
         with suppress(EkidenError):  # a proxy may not pass /activity on
-            if (listed := self.probe.listed(answer.id)) and listed.route:
-                return listed.route.replace("_", " ")
+            if (entry := self.probe.find_activity(answer.id)) and entry.route:
+                return entry.route.replace("_", " ")
         return None

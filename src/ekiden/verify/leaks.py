@@ -1,7 +1,7 @@
-"""Promise 3: after all of our requests, and one that is abandoned, every hold must end.
+"""Promise 3: after all of our requests, and one that is abandoned, every block must be freed.
 
-Others' requests hold blocks too. So a worker passes when it is once seen to hold nothing, and
-fails only on holds that no request could account for.
+Other clients' requests hold blocks too. So a worker passes once it is seen to hold nothing, and
+fails only on blocks that no request or lease could account for.
 """
 
 import time
@@ -10,58 +10,59 @@ from dataclasses import dataclass
 from functools import partial
 
 from ekiden.errors import EkidenError
-from ekiden.verify.findings import BrokenError, Finding, check
-from ekiden.verify.probe import COMPLETIONS, Probe, Reply, Worker
+from ekiden.verify.probe import COMPLETIONS, Probe, WorkerView
+from ekiden.verify.results import BrokenError, CheckResult, check
 
 POLL_SECONDS = 0.1
 ABANDONED_TOKENS = 4096
-MAX_LEASE_TERMS = 10  # the grantor's bound on renewals
+MAX_LEASE_TERMS = 10  # a lease is renewed for at most this many times --lease-seconds
 
 
-def check_holds(probe: Probe, wait_seconds: float) -> Iterator[Finding]:
+def check_leaks(probe: Probe, wait_seconds: float) -> Iterator[CheckResult]:
     yield check("a stream ends when its client hangs up", partial(_abandon, probe, wait_seconds))
-    watches: dict[str, _Watch] = {}
+    histories: dict[str, _WorkerHistory] = {}
     yield check(
-        "free, cached and held blocks add up", partial(_watch, probe, wait_seconds, watches)
+        "free, cached and held blocks add up",
+        partial(_poll_workers, probe, wait_seconds, histories),
     )
-    for name, watch in watches.items():
-        yield check(f"{name} gives everything back", partial(watch.judge, probe, wait_seconds))
+    for name, history in histories.items():
+        yield check(f"{name} gives everything back", partial(history.judge, probe, wait_seconds))
 
 
 def _abandon(probe: Probe, wait_seconds: float) -> None:
     prompt = probe.prompt
-    room = min(ABANDONED_TOKENS, (probe.model.max_model_len or 2**24) - len(prompt))
+    max_tokens = min(ABANDONED_TOKENS, (probe.model.max_model_len or 2**24) - len(prompt))
     while True:
-        body = probe.body(prompt, stream=True, max_tokens=room)
+        body = probe.body(prompt, stream=True, max_tokens=max_tokens)
         try:
-            with probe.endpoint.stream(COMPLETIONS, Reply, body) as chunks:
-                name = next(chunks, Reply()).id
+            with probe.api.stream(COMPLETIONS, body) as chunks:
+                name = next((chunk.id for chunk in chunks), None) or ""
             break
         except EkidenError as error:  # the cache may hold less than the model's context
-            room //= 4
-            if getattr(error, "status", None) != 400 or room < 2:
+            max_tokens //= 4
+            if getattr(error, "status", None) != 400 or max_tokens < 2:
                 raise
     deadline = time.monotonic() + wait_seconds
-    while (listed := probe.listed(name)) and listed.outcome is None:
+    while (entry := probe.find_activity(name)) and entry.outcome is None:
         if time.monotonic() > deadline:
             raise BrokenError(f"It was still running {wait_seconds:g} s later.")
         time.sleep(POLL_SECONDS)
-    if listed is None:
+    if entry is None:
         raise EkidenError("Other requests have pushed it off the list of recent ones.")
-    if listed.outcome != "aborted":
-        raise EkidenError(f"It was {listed.outcome} before the hang-up was noticed.")
+    if entry.outcome != "aborted":
+        raise EkidenError(f"It was {entry.outcome} before the hang-up was noticed.")
 
 
 @dataclass
-class _Watch:
-    """One worker, as it was last seen."""
+class _WorkerHistory:
+    """One worker's latest status, and how long anything has looked stuck."""
 
-    worker: Worker
+    worker: WorkerView
     clean: bool = False
-    orphaned: tuple[float, float] | None = None  # from when to when blocks had no visible holder
-    leased: tuple[float, float] | None = None  # and it had leases, of which none ended
+    orphaned: tuple[float, float] | None = None  # the period in which held blocks had no owner
+    leased: tuple[float, float] | None = None  # the period with leases, of which none ended
 
-    def see(self, worker: Worker, now: float) -> None:
+    def record(self, worker: WorkerView, now: float) -> None:
         before, self.worker = self.worker, worker
         # A worker that is slow to answer is reported with no pools, or with its earlier counts.
         if not (worker.healthy and worker.blocks.total):
@@ -98,15 +99,15 @@ class _Watch:
         )
 
 
-def _watch(probe: Probe, wait_seconds: float, watches: dict[str, _Watch]) -> None:
+def _poll_workers(probe: Probe, wait_seconds: float, histories: dict[str, _WorkerHistory]) -> None:
     deadline = time.monotonic() + wait_seconds
     while True:
         for worker in probe.workers():
-            watches.setdefault(worker.id, _Watch(worker)).see(worker, time.monotonic())
+            histories.setdefault(worker.id, _WorkerHistory(worker)).record(worker, time.monotonic())
             for blocks in (worker.blocks, *(pool.blocks for pool in worker.pools)):
                 if (counted := blocks.free + blocks.cached + blocks.held) != blocks.total:
                     raise BrokenError(f"{worker.id} accounts for {counted} of {blocks.total}.")
-        if time.monotonic() > deadline or all(watch.clean for watch in watches.values()):
+        if time.monotonic() > deadline or all(history.clean for history in histories.values()):
             return
         time.sleep(POLL_SECONDS)
 

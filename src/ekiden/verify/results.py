@@ -1,4 +1,4 @@
-"""What a check can conclude."""
+"""Runs a check, and classifies its result."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,23 +19,23 @@ class LostError(EkidenError):
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class CheckResult:
     verdict: Verdict
     subject: str
     detail: str = ""
 
 
-def check(subject: str, test: Callable[[], str | None]) -> Finding:
-    """A test that cannot be carried out, as on a full queue, is evidence of nothing."""
+def check(subject: str, test: Callable[[], str | None]) -> CheckResult:
+    """A test that cannot be carried out, as on a full queue, is `unchecked`."""
     try:
-        return Finding("ok", subject, test() or "")
+        return CheckResult("ok", subject, test() or "")
     except BrokenError as error:
-        return Finding("broken", subject, str(error))
+        return CheckResult("broken", subject, str(error))
     except EkidenError as error:
-        return Finding("unchecked", subject, str(error))
+        return CheckResult("unchecked", subject, str(error))
 
 
-def twice_if_lost(test: Callable[[], str | None], control: Callable[[], object]) -> str | None:
+def retry_if_lost(test: Callable[[], str | None], control: Callable[[], object]) -> str | None:
     """Tell a server that is in trouble from one that loses just this kind of request."""
     with suppress(LostError):
         return test()

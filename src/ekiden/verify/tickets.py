@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ekiden.errors import EkidenError
-from ekiden.http_client import RefusedError
-from ekiden.verify.findings import BrokenError, Finding, check
+from ekiden.http_client import StatusError
 from ekiden.verify.probe import Answer, Probe, new_salt
+from ekiden.verify.results import BrokenError, CheckResult, check
 
 # A full queue, or a proxy's own rules: neither says anything about the ticket.
-_INNOCENT_STATUSES = (401, 403, 408, 429)
+_UNRELATED_STATUSES = (401, 403, 408, 429)
 
 
-def check_tickets(probe: Probe, expected: Answer) -> Iterator[Finding]:
+def check_tickets(probe: Probe, expected: Answer) -> Iterator[CheckResult]:
     tickets = _Tickets(probe, expected)
     yield probe.check("a ticket for another prompt", tickets.for_another_prompt)
     yield probe.check("a spent ticket", tickets.spent)
     yield probe.check("a forged ticket", tickets.forged)
     yield probe.check("a misshapen ticket", tickets.misshapen)
     yield check("no engine was lost meanwhile", tickets.engines_survived)
-    yield Finding("unchecked", "a transfer that is cut or late", "A client cannot cause one.")
+    yield CheckResult("unchecked", "a transfer that is cut or late", "A client cannot cause one.")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Tickets:
         probe.compare(self._present(probe.other_prompt, salt, probe.export(salt)), expected)
 
     def spent(self) -> None:
-        # Spent under another salt, so that the decoder is left with nothing of the prompt cached.
+        # Spent under another salt, so that the decode worker caches nothing under this one.
         probe, salt = self.probe, new_salt()
         parameters = probe.export(salt)
         self._present(probe.prompt, new_salt(), parameters, max_tokens=1)
@@ -68,7 +68,7 @@ class _Tickets:
     ) -> Answer:
         try:
             return self.probe.ask(prompt, cache_salt=salt, kv_transfer_params=parameters, **fields)
-        except RefusedError as error:
-            if error.status in _INNOCENT_STATUSES:
+        except StatusError as error:
+            if error.status in _UNRELATED_STATUSES:
                 raise
             raise BrokenError(f"It cost the request. {error}") from None
