@@ -19,7 +19,7 @@ from numba import njit
 
 from benchmarks.steps import SEQUENCES, Timer
 from ekiden.backends.cpu import constants, memory
-from ekiden.backends.cpu.graph import Player
+from ekiden.backends.cpu.graph import GraphReplayer
 from ekiden.backends.cpu.jit import kernel_address
 from ekiden.backends.cpu.kernels import simd as v
 from ekiden.cluster.resources import usable_cores
@@ -87,27 +87,34 @@ class Machine:
         return self._threads * ROUNDS * 6 * 2 * constants.LANES / seconds
 
 
-def players(device, threads: int) -> dict[str, Player]:
+def replayers(device, threads: int) -> dict[str, GraphReplayer]:
     """The tape in three parts, each of which can be timed alone."""
     products = {matrix.format for matrix in device._matrices}
-    attention = [("attention.attend", device._groups[0].format), ("attention.join", "float32")]
+    attention = [
+        ("attention.paged_attention", device._groups[0].format),
+        ("attention.merge_spans", "float32"),
+    ]
     kinds = {kernel_address(*kernel): "attention" for kernel in attention} | {
         kernel_address("int8.matmul" if format == "int8" else "matmul.matmul", format): "products"
         for format in products
     }
-    parts = {name: copy.copy(device._tape) for name in ("products", "attention", "small")}
-    for name, tape in parts.items():
-        tape.records = [r for r in tape.records if kinds.get(r[constants.KERNEL], "small") == name]
-    return {name: Player(tape, threads) for name, tape in parts.items()}
+    parts = {name: copy.copy(device._graph) for name in ("products", "attention", "small")}
+    for name, graph in parts.items():
+        graph.records = [
+            r for r in graph.records if kinds.get(r[constants.KERNEL], "small") == name
+        ]
+    return {name: GraphReplayer(graph, threads) for name, graph in parts.items()}
 
 
 def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple[int, int]:
     """The bytes and operations of one step of a model that has only full attention."""
     head = max(device._matrices, key=lambda matrix: matrix.width)
-    weights = [m.strips * constants.STRIP * m.depth for m in device._matrices if m is not head]
+    weights = [
+        m.strips * constants.STRIP * m.in_features for m in device._matrices if m is not head
+    ]
     # The last feed-forward network and the head see only the rows whose scores are wanted.
     final = sum(weights[-2:])
-    products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.depth)
+    products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.in_features)
     products /= 2 if head.quantized else 1
     pairs = sequences * tokens * (start + (tokens + 1) / 2)
     attention = 2 * pairs * config["hidden_size"] * config["num_hidden_layers"]
@@ -127,7 +134,7 @@ def main() -> None:
     timer = Timer(folder, threads, quantization=arguments.quantization)
     timer.step(SEQUENCES, 0, 96), timer.step(1, 0, 4096)
     device, machine = timer.runner._device, Machine(threads)
-    parts = players(device, threads)
+    parts = replayers(device, threads)
     print("| Step | ms | Products | Attention | Small | Floor, ms | Share | GB/s | GFLOP/s |")
     for name, shape in STEPS.items():
         size, operations = work(device, config, *shape)
@@ -137,8 +144,8 @@ def main() -> None:
             seen["bandwidth"].append(machine.bandwidth())
             seen["peak"].append(machine.peak())
             seen["step"] += [timer.step(*shape) for _ in repeats]
-            for part, player in parts.items():
-                seen[part] += map(timed, [player.play] * len(repeats))
+            for part, replayer in parts.items():
+                seen[part] += map(timed, [replayer.replay] * len(repeats))
         # The best of each, since a neighbour on the machine can only slow either down.
         step, *split = (min(seen[key]) for key in ("step", *parts))
         bandwidth, peak = max(seen["bandwidth"]), max(seen["peak"])

@@ -55,10 +55,10 @@ LLAMA_8B = {
 
 def decode_the_rest(sequence):
     """One token alone, then several beside another sequence, as with drafts. Both are graphs."""
-    rig = sequence.rig
-    rig.run((sequence, 1))
-    rig.run((rig.sequence(random_tokens(2, seed=1)), 1), (sequence, len(sequence.tokens)))
-    return sequence.scores
+    harness = sequence.harness
+    harness.run((sequence, 1))
+    harness.run((harness.sequence(random_tokens(2, seed=1)), 1), (sequence, len(sequence.tokens)))
+    return sequence.logprobs
 
 
 def check_float32(folder, length):
@@ -69,9 +69,9 @@ def check_float32(folder, length):
         RunnerHarness(folder),
     )
     assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
-    on_each = [rig.sequence(tokens) for rig in (gpu, cpu)]
+    on_each = [harness.sequence(tokens) for harness in (gpu, cpu)]
     for sequence in on_each:
-        sequence.rig.run((sequence, length - 5))
+        sequence.harness.run((sequence, length - 5))
     routes = {"GPU to CPU": cpu.adopt(on_each[0]), "CPU to GPU": gpu.adopt(on_each[1])}
     errors = {
         route: error(decode_the_rest(sequence), folder, tokens)
@@ -96,7 +96,7 @@ def check_bfloat16(folder, length):
     theirs, prefilled = abs(theirs - exact), gpu.sequence(tokens)
     gpu.run((prefilled, length - 5))
     for route, sequence in {"GPU to CPU": cpu.adopt(prefilled), "GPU": prefilled}.items():
-        ours = abs([score.value for score in decode_the_rest(sequence)] - exact)
+        ours = abs([logprob.value for logprob in decode_the_rest(sequence)] - exact)
         found = f"{route}: median error {np.median(ours):.3f}; transformers {np.median(theirs):.3f}"
         assert np.median(ours) < 3 * np.median(theirs), found
         # The last few are the decoded ones, which the median of all would hide.
@@ -105,9 +105,9 @@ def check_bfloat16(folder, length):
 
 
 def check_sampling(rows=200, vocabulary=128256):
-    """A draw that falls within rounding of the edge between two tokens may go either way."""
+    """A sample that falls within rounding of the edge between two tokens may go either way."""
     rng = random.Random(0)
-    scores = 3 * np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
+    logits = 3 * np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
     settings = {
         "temperature": [0, 0.7, 1.0],
         "top_p": [1.0, 0.9],
@@ -119,24 +119,24 @@ def check_sampling(rows=200, vocabulary=128256):
         "logit_bias": [(), ((3, 12.0),)],
         "logprobs": [None, 0, 3],
     }
-    draws = []
-    for seed, row in enumerate(scores):
+    metadatas = []
+    for seed, row in enumerate(logits):
         best = tuple(np.argsort(-row)[:3].tolist())
         sampling = Sampling(seed, **{name: rng.choice(some) for name, some in settings.items()})
         mask = rng.choice([b"", rng.randbytes(vocabulary // 8)])
-        draws.append(
+        metadatas.append(
             SamplingMetadata(sampling, seed % 3, best[:1], best[1:] * 2, best[: seed % 2], 0, mask)
         )
     same = 0
-    drawn = on_gpu.draw(torch.from_numpy(scores).to(DEVICE), list(enumerate(draws)))
-    for row, draw, (token, logprob) in zip(scores, draws, drawn, strict=True):
-        same += token == on_cpu.draw(row, draw)[0]
-        assert (logprob is None) == (draw.sampling.logprobs is None)
+    sampled = on_gpu.sample(torch.from_numpy(logits).to(DEVICE), list(enumerate(metadatas)))
+    for row, metadata, (token, logprob) in zip(logits, metadatas, sampled, strict=True):
+        same += token == on_cpu.sample(row, metadata)[0]
+        assert (logprob is None) == (metadata.sampling.logprobs is None)
         if logprob is not None:
-            expected = on_cpu.score(row, token, draw.sampling.logprobs)
+            expected = on_cpu.logprobs(row, token, metadata.sampling.logprobs)
             np.testing.assert_allclose(logprob.value, expected.value, atol=1e-4)
             np.testing.assert_allclose(logprob.top, expected.top, atol=1e-4, rtol=0)
-    found = f"{same} of {rows} draws give the CPU's token"
+    found = f"{same} of {rows} samples give the CPU's token"
     assert same >= 0.98 * rows, found
     return found
 

@@ -19,18 +19,18 @@ from ekiden.protocol.requests import Logprob
 WINDOW = 512  # tokens scored together, with no context from before
 
 
-def score(folder: Path, options: Options, windows: list[list[int]]) -> list[Logprob]:
+def prompt_logprobs(folder: Path, options: Options, windows: list[list[int]]) -> list[Logprob]:
     runner = ModelRunner(folder, options.model, options.cache.block_size)
     layout = runner.layout
     blocks = [1 if g.kind is Kind.STATE else layout.blocks_for(WINDOW) for g in layout.groups]
     runner.allocate(blocks)
     tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)
-    slices = (
+    chunks = (
         SequenceChunk(tuple(w[:-1]), 0, tables, prompt_logprobs=PromptLogprobs(0, tuple(w[1:]), 1))
         for w in windows
     )
     return [
-        each for chunk in slices for each in runner.run(ForwardBatch((chunk,)))[0].prompt_logprobs
+        each for chunk in chunks for each in runner.run(ForwardBatch((chunk,)))[0].prompt_logprobs
     ]
 
 
@@ -49,7 +49,9 @@ def main() -> None:
         parser.error(f"the text needs more than {WINDOW} tokens")
 
     plain, rounded = (
-        score(folder, make_options(threads=2, quantization=kind), windows[: arguments.windows])
+        prompt_logprobs(
+            folder, make_options(threads=2, quantization=kind), windows[: arguments.windows]
+        )
         for kind in (None, "int8")
     )
     before, after = (math.exp(-statistics.mean(s.value for s in run)) for run in (plain, rounded))

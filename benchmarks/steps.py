@@ -38,15 +38,15 @@ class Timer:
 
     def step(self, sequences: int, start: int, tokens: int) -> float:
         """Return the seconds that one step takes."""
-        slices = []
+        chunks = []
         for index in range(sequences):
             tables = tuple(
                 BlockTable(0, tuple(range(index * n, (index + 1) * n))) for n in self.blocks
             )
             ids = tuple(random.choices(range(self.runner.vocab_size), k=tokens))
-            slices.append(SequenceChunk(ids, start, tables, GREEDY))
+            chunks.append(SequenceChunk(ids, start, tables, GREEDY))
         began = time.perf_counter()
-        self.runner.run(ForwardBatch(tuple(slices)))
+        self.runner.run(ForwardBatch(tuple(chunks)))
         return time.perf_counter() - began
 
     def prefill(self, tokens: int) -> float:

@@ -12,4 +12,4 @@ def make(request):
     if request.param == "cuda":
         pytest.importorskip("triton")
         interpreter.tune()
-    return resolve_name(f"ekiden.backends.{request.param}.device:{request.param.title()}")
+    return resolve_name(f"ekiden.backends.{request.param}.device:{request.param.title()}Device")

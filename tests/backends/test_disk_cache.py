@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ekiden
-from ekiden.backends.cpu.disk_cache import Shelf
+from ekiden.backends.cpu.disk_cache import DiskCache
 from tests.support import tiny_models
 from tests.support.runner_harness import RunnerHarness, random_tokens
 
@@ -23,7 +23,7 @@ def test_engines_that_start_together_share_one_file_with_one_copy_of_a_tied_tabl
     folder = tiny_models.cached("llama", **tiny_models.SHAPES["llama"][1])
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(RunnerHarness, [folder, folder])
-    assert first.score(TOKENS) == second.score(TOKENS)
+    assert first.prompt_logprobs(TOKENS) == second.prompt_logprobs(TOKENS)
     (packed,) = entries(weights_cache)
     assert packed.stat().st_size < 1.1 * (folder / "model.safetensors").stat().st_size
 
@@ -35,12 +35,12 @@ def test_engines_that_start_together_share_one_file_with_one_copy_of_a_tied_tabl
 )
 def test_damaged_packed_weights_are_rebuilt(weights_cache, damage):
     folder = tiny_models.cached("llama")
-    expected = RunnerHarness(folder).score(TOKENS)
+    expected = RunnerHarness(folder).prompt_logprobs(TOKENS)
     (packed,) = entries(weights_cache)
     whole = packed.read_bytes()
     packed.unlink()
     packed.write_bytes(damage(whole))
-    assert RunnerHarness(folder).score(TOKENS) == expected
+    assert RunnerHarness(folder).prompt_logprobs(TOKENS) == expected
     assert packed.read_bytes() == whole
 
 
@@ -49,17 +49,17 @@ def test_an_unwritable_cache_costs_only_a_warning(weights_cache, caplog):
     usual = RunnerHarness(folder)
     shutil.rmtree(weights_cache)
     weights_cache.touch()  # permissions would not stop root
-    rig = RunnerHarness(folder)
-    assert rig.score(TOKENS) == usual.score(TOKENS)
-    assert rig.runner.fingerprint == usual.runner.fingerprint
+    harness = RunnerHarness(folder)
+    assert harness.prompt_logprobs(TOKENS) == usual.prompt_logprobs(TOKENS)
+    assert harness.runner.fingerprint == usual.runner.fingerprint
     assert "EKIDEN_CACHE_DIR" in caplog.text
 
 
 @pytest.mark.parametrize(("max_entries", "max_bytes"), [(2, 1000), (100, 25)])
 def test_the_least_recently_used_entries_make_room(weights_cache, max_entries, max_bytes):
-    shelf = Shelf(weights_cache.name, max_entries, max_bytes)
+    cache = DiskCache(weights_cache.name, max_entries, max_bytes)
     for age, key in enumerate("abac"):
-        shelf.obtain(key, Path.read_bytes, lambda: [bytes(10)])
+        cache.get_or_create(key, Path.read_bytes, lambda: [bytes(10)])
         if age < 2:
             os.utime(weights_cache / key, (age, age))
     assert [path.name for path in entries(weights_cache)] == ["a", "c"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ekiden.backends.cpu.device import Cpu
+from ekiden.backends.cpu.device import CpuDevice
 from ekiden.backends.interface import Weight
 from ekiden.protocol.forward_batch import SequenceChunk
 from ekiden.protocol.tickets import difference
@@ -28,21 +28,23 @@ def rounded(values):
 
 def multiply(folder, x, w, bias=None):
     """`x` goes in through an embedding table, so it is rounded as the weights are."""
-    device = Cpu(16, "float32", threads=2, quantized=True)
+    device = CpuDevice(16, "float32", threads=2, quantized=True)
     table = device.matrix([save(folder / "x", x)])
     matrix = device.matrix([save(folder / "w", w)], bias)
     device.load(str(folder), lambda: "00" * 32)
     device.allocate(())
-    device.prepare(lambda: device.outputs(device.linear(device.embed(table, 1.0), matrix)))
+    device.capture(
+        lambda: device.select_logit_rows(device.linear(device.embed(table, 1.0), matrix))
+    )
     return device.forward([SequenceChunk(tuple(range(len(x))), 0, ())], range(len(x)))
 
 
 @pytest.mark.usefixtures("weights_cache")
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 64])
 @pytest.mark.parametrize("depth", [1, 17, 64, 65, 191])
-def test_products_are_right_at_any_shape(tmp_path, rows, depth):
-    rng = np.random.default_rng([rows, depth])
-    x, w = rng.normal(size=(rows, depth)), rng.normal(size=(rng.integers(1, 90), depth))
+def test_products_are_right_at_any_shape(tmp_path, rows, in_features):
+    rng = np.random.default_rng([rows, in_features])
+    x, w = rng.normal(size=(rows, in_features)), rng.normal(size=(rng.integers(1, 90), in_features))
     bias = rng.standard_normal(len(w), np.float32)
     expected = rounded(x) @ rounded(w).T + bias
     np.testing.assert_allclose(multiply(tmp_path, x, w, bias), expected, atol=3e-3)
@@ -58,13 +60,15 @@ def test_extremes_neither_overflow_nor_drown_other_groups(tmp_path):
 @pytest.mark.parametrize("family", tiny_models.SHAPES)
 def test_every_family_stays_close_and_gives_the_same_bits_in_any_batch(family):
     folder, tokens = tiny_models.cached(family), random_tokens(120)
-    plain, rig = RunnerHarness(folder), RunnerHarness(folder, quantization="int8", threads=3)
-    assert difference(plain.runner.fingerprint, rig.runner.fingerprint).startswith("dtype")
-    alone = rig.score(tokens)
-    gaps = [abs(a.value - b.value) for a, b in zip(alone, plain.score(tokens), strict=True)]
+    plain, harness = RunnerHarness(folder), RunnerHarness(folder, quantization="int8", threads=3)
+    assert difference(plain.runner.fingerprint, harness.runner.fingerprint).startswith("dtype")
+    alone = harness.prompt_logprobs(tokens)
+    gaps = [
+        abs(a.value - b.value) for a, b in zip(alone, plain.prompt_logprobs(tokens), strict=True)
+    ]
     assert 0 < np.median(gaps) < 0.1
 
-    chunked, other = rig.sequence(tokens), rig.sequence(random_tokens(120, seed=1))
+    chunked, other = harness.sequence(tokens), harness.sequence(random_tokens(120, seed=1))
     for count in (1, 2, 3, 4, 5, 6, 99):
-        rig.run((other, count // 2 + 1), (chunked, count))
-    assert chunked.scores == alone
+        harness.run((other, count // 2 + 1), (chunked, count))
+    assert chunked.logprobs == alone

@@ -27,14 +27,14 @@ def start(device, folder, x, operation, blocks):
     device.load(f"{folder} {x.tobytes()}", lambda: "00" * 32)
     for pool in device.allocate(blocks):
         spoil(pool)
-    device.prepare(lambda: device.outputs(operation(device.embed(table, 1.0))))
+    device.capture(lambda: device.select_logit_rows(operation(device.embed(table, 1.0))))
 
 
-def forward(device, slices):
+def forward(device, chunks):
     """A pass with more rows than the device puts out is repeated, so it must start at 0."""
-    rows, parts = range(sum(len(piece.tokens) for piece in slices)), []
-    for first in rows[:: device.max_outputs]:
-        part = device.forward(slices, rows[first : first + device.max_outputs])
+    rows, parts = range(sum(len(piece.tokens) for piece in chunks)), []
+    for first in rows[:: device.max_logit_rows]:
+        part = device.forward(chunks, rows[first : first + device.max_logit_rows])
         parts.append(part.copy() if isinstance(part, np.ndarray) else part.float().cpu().numpy())
     return np.concatenate(parts)
 
@@ -54,11 +54,11 @@ def check_in_chunks(device, folder, x, operation, expected, atol=1e-4):
     chunks = np.split(np.arange(rest), [rest - 24, rest - 4, rest - 3])
     long, short = [], []
     for step, rows in enumerate(chunks):
-        slices = [
+        chunks = [
             SequenceChunk((rest + step,), step, tables[1]),
             SequenceChunk((*rows,), rows[0], tables[0]),
         ]
-        result = forward(device, slices)
+        result = forward(device, chunks)
         short.append(result[:1])
         long.append(result[1:])
     wide = x.astype(np.float64)
@@ -83,10 +83,11 @@ def softmax(x):
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 64])
 def test_products_are_right_at_any_shape(make, tmp_path, dtype, rows):
     rng = np.random.default_rng(rows)
-    depth, *widths = (int(size) for size in rng.integers(1, 90, 3))
-    x = rng.standard_normal((rows, depth), np.float32)
+    in_features, *widths = (int(size) for size in rng.integers(1, 90, 3))
+    x = rng.standard_normal((rows, in_features), np.float32)
     parts = [
-        save(tmp_path, f"w{i}", rng.normal(size=(w, depth)), dtype) for i, w in enumerate(widths)
+        save(tmp_path, f"w{i}", rng.normal(size=(w, in_features)), dtype)
+        for i, w in enumerate(widths)
     ]
     bias = rng.standard_normal(sum(widths), np.float32)
     device = make(16, dtype, threads=2)
@@ -94,7 +95,7 @@ def test_products_are_right_at_any_shape(make, tmp_path, dtype, rows):
     result = apply(device, tmp_path, x, lambda x: device.linear(x, matrix))
     expected = x @ np.concatenate([part.floats() for part in parts]).T + bias
     # A GPU multiplies in the weights' own type.
-    rounding = {"float16": 0.03, "bfloat16": 0.25} if make.__name__ == "Cuda" else {}
+    rounding = {"float16": 0.03, "bfloat16": 0.25} if make.__name__ == "CudaDevice" else {}
     np.testing.assert_allclose(result, expected, atol=rounding.get(dtype, 1e-4))
 
 
@@ -102,7 +103,7 @@ def test_products_are_right_at_any_shape(make, tmp_path, dtype, rows):
 def test_activations_hold_over_the_whole_range(make, tmp_path, name):
     x = np.array([[*np.linspace(-100, 100, 401), -1e15, 1e15, 1e-30]], np.float32)
     wide, device = x.astype(np.float64), make(16, "float32", threads=1)
-    zeros = device.constant(np.zeros(x.size))
+    zeros = device.parameter(np.zeros(x.size))
     operation, expected = {
         "sigmoid": (lambda x: device.gate(x, x, "sigmoid"), wide * np.exp(-np.logaddexp(0, -wide))),
         "softplus": (lambda x: device.softplus(x, zeros, 0, np.inf), np.logaddexp(0, wide)),
@@ -115,7 +116,9 @@ def test_values_beyond_float16_saturate_in_the_cache(make, tmp_path):
     device = make(16, "bfloat16", threads=1)
     cache = device.attention_cache(1, 2, None)
     x = np.array([[1e6, -1e6], [1e6, -1e6]], np.float32)
-    result = apply(device, tmp_path, x, lambda x: device.attend(x, x, x, cache, 1.0), blocks=[1])
+    result = apply(
+        device, tmp_path, x, lambda x: device.paged_attention(x, x, x, cache, 1.0), blocks=[1]
+    )
     np.testing.assert_allclose(result, [[65504, -65504]] * 2, 0.004)  # to within bfloat16
 
 
@@ -133,7 +136,7 @@ def test_gated_products_apply_their_bias_and_activation(make, tmp_path, activati
 
 
 @pytest.mark.parametrize(("rows", "renormalise"), [(3, False), (40, True)])
-def test_experts_are_chosen_by_score_and_then_by_index(make, tmp_path, rows, renormalise):
+def test_experts_are_chosen_by_score_and_then_by_index(make, tmp_path, rows, renormalize):
     x, device = noise(rows, 70 + 5), make(16, "float32", threads=2)
     x[:, 70:] = x[:, 70:].round()  # many ties
     gates, ups, downs = noise(5, 37, 70) / 8, noise(5, 70, 37).mT / 8, noise(5, 70, 37) / 8
@@ -143,34 +146,34 @@ def test_experts_are_chosen_by_score_and_then_by_index(make, tmp_path, rows, ren
     expected = np.zeros((rows, 70))
     for row, (own, scores) in enumerate(zip(x[:, :70], x[:, 70:], strict=True)):
         best = np.argsort(-scores, kind="stable")[:3]
-        weights = softmax(scores[best]) if renormalise else softmax(scores)[best]
+        weights = softmax(scores[best]) if renormalize else softmax(scores)[best]
         for e, weight in zip(best, weights, strict=True):
             z = gates[e] @ own
             expected[row] += weight * (downs[e] @ (z * sigmoid(z) * (ups[e] @ own)))
 
     def mix(x):
-        return device.mix_experts(*device.split(x, 70, 5), experts, 3, renormalise)
+        return device.fused_moe(*device.split(x, 70, 5), experts, 3, renormalize)
 
     np.testing.assert_allclose(apply(device, tmp_path, x, mix), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("groups", "group"), [(1, 2500), (7, 33), (3, 1)])
 def test_norms_take_each_group_alone(make, tmp_path, groups, group):
-    x, gain, device = noise(11, groups * group), noise(groups * group), make(16, "float32", 2)
-    constant, runs = device.constant(gain), x.reshape(11, groups, group)
+    x, weight, device = noise(11, groups * group), noise(groups * group), make(16, "float32", 2)
+    parameter, runs = device.parameter(weight), x.reshape(11, groups, group)
     expected = runs / np.sqrt((runs**2).mean(-1, keepdims=True) + 0.01)
-    result = apply(device, tmp_path, x, lambda x: device.rms_norm(x, constant, 0.01, group))
-    np.testing.assert_allclose(result, expected.reshape(x.shape) * gain, atol=1e-5)
+    result = apply(device, tmp_path, x, lambda x: device.rms_norm(x, parameter, 0.01, group))
+    np.testing.assert_allclose(result, expected.reshape(x.shape) * weight, atol=1e-5)
 
 
 @pytest.mark.parametrize("pairs", [3, 11])
 def test_rotation_turns_the_first_columns_of_each_head(make, tmp_path, pairs):
     x, frequencies, device = noise(40, 3 * 22), noise(pairs), make(16, "float32", 2)
-    constant, heads = device.constant(frequencies), x.reshape(40, 3, 22).copy()
+    parameter, heads = device.parameter(frequencies), x.reshape(40, 3, 22).copy()
     turned = heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]
     turned *= np.exp(1j * np.arange(40, dtype=np.float32)[:, None, None] * frequencies)
     heads[..., : 2 * pairs] = np.concatenate([turned.real, turned.imag], -1)
-    result = apply(device, tmp_path, x, lambda x: device.rotate(x, constant, 22))
+    result = apply(device, tmp_path, x, lambda x: device.rope(x, parameter, 22))
     np.testing.assert_allclose(result, heads.reshape(x.shape), atol=1e-5)
 
 
@@ -197,17 +200,17 @@ def test_attention_sees_its_own_window_of_its_own_sequence(
         weights = softmax(np.where((age >= 0) & (age < (window or np.inf)), scores, -np.inf))
         return np.einsum("hgqk,khd->qhgd", weights, v[:, :, 0]).reshape(len(x), -1)
 
-    def attend(x):
-        return device.attend(*device.split(x, *widths), cache, dim**-0.5)
+    def paged_attention(x):
+        return device.paged_attention(*device.split(x, *widths), cache, dim**-0.5)
 
     atol = 1e-4 if dtype == "float32" else 0.01
-    check_in_chunks(device, tmp_path, noise(rows, sum(widths)), attend, expected, atol)
+    check_in_chunks(device, tmp_path, noise(rows, sum(widths)), paged_attention, expected, atol)
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(260, 4), (9, 2), (30, 5)])
 def test_a_convolution_reaches_back_across_chunks(make, tmp_path, channels, taps):
     device, weights, bias = make(16, "float32", 2), noise(taps, channels), noise(channels)
-    arguments = (*map(device.constant, (weights, bias)), device.convolution_cache(channels, taps))
+    arguments = (*map(device.parameter, (weights, bias)), device.conv_cache(channels, taps))
 
     def expected(x):
         padded = np.pad(x, ((taps - 1, 0), (0, 0)))
@@ -215,12 +218,12 @@ def test_a_convolution_reaches_back_across_chunks(make, tmp_path, channels, taps
         return y * sigmoid(y)
 
     x = noise(30, channels)
-    check_in_chunks(device, tmp_path, x, lambda x: device.convolve(x, *arguments), expected)
+    check_in_chunks(device, tmp_path, x, lambda x: device.causal_conv1d(x, *arguments), expected)
 
 
 @pytest.mark.parametrize(
     ("rule", "heads", "groups", "dim", "size"),
-    [("selective", 1, 1, 70, 7), ("head", 4, 2, 5, 11), ("delta", 2, 1, 20, 100)],
+    [("selective", 1, 1, 70, 7), ("mamba2", 4, 2, 5, 11), ("delta", 2, 1, 20, 100)],
 )
 def test_scans_carry_their_state_across_chunks(make, tmp_path, rule, heads, groups, dim, size):
     device, steps = make(16, "float32", 2), dim if rule == "selective" else heads
@@ -230,12 +233,12 @@ def test_scans_carry_their_state_across_chunks(make, tmp_path, rule, heads, grou
     x[:, ends[0] : ends[1]] **= 2
     x[:, ends[1] : ends[3]] /= size**0.5
     a, d = -abs(noise(size, dim) if rule == "selective" else noise(heads)), noise(steps)
-    cache, rates, skips = device.scan_cache(heads, dim, size), *map(device.constant, (a, d))
+    cache, rates, skips = device.ssm_cache(heads, dim, size), *map(device.parameter, (a, d))
 
     def scan(x):
         x, dt, b, c, beta = device.split(x, *widths)
         if rule == "delta":
-            return device.delta_scan(c, b, x, dt, rates, beta, cache)
+            return device.gated_delta_rule(c, b, x, dt, rates, beta, cache)
         return getattr(device, f"{rule}_scan")(x, dt, rates, b, c, skips, cache)
 
     def expected(rows):

@@ -16,11 +16,11 @@ ELF_MACHINE_AARCH64 = 183
 KERNELS = [
     ("matmul.matmul", "bfloat16"),
     ("int8.matmul", "int8"),
-    ("int8.round_rows", "float32"),
-    ("attention.write", "float16"),
-    ("recurrent.convolve", "float32"),
+    ("int8.quantize_rows", "float32"),
+    ("attention.write_kv", "float16"),
+    ("recurrent.causal_conv1d", "float32"),
     ("rowwise.rms_norm", "float32"),
-    ("thread_pool.lead", "float32"),
+    ("thread_pool.run_main", "float32"),
 ]
 
 

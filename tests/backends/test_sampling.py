@@ -14,31 +14,31 @@ from ekiden.protocol.requests import Sampling
 
 # Likely tokens far apart, in a vocabulary of negligible ones.
 LIKELY = {700: 0.4, 3: 0.3, 999: 0.15, 256: 0.1, 255: 0.05}
-SCORES = np.full(1000, -60, np.float32)
-SCORES[list(LIKELY)] = np.log(list(LIKELY.values()))
+LOGITS = np.full(1000, -60, np.float32)
+LOGITS[list(LIKELY)] = np.log(list(LIKELY.values()))
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
-def draw(request):
+def sample(request):
     """Make several draws from one row of scores."""
     if request.param == "cpu":
-        return lambda scores, *draws: [on_cpu.draw(np.float32(scores), d) for d in draws]
+        return lambda logits, *metadatas: [on_cpu.sample(np.float32(logits), d) for d in metadatas]
     import torch
 
     from ekiden.backends.cuda import sampler
 
-    return lambda scores, *draws: sampler.draw(
-        torch.tensor(np.float32(scores))[None], [(0, d) for d in draws]
+    return lambda logits, *metadatas: sampler.sample(
+        torch.tensor(np.float32(logits))[None], [(0, d) for d in metadatas]
     )
 
 
 @pytest.fixture
-def pick(draw):
-    def pick(scores, prompt=(), output=(), banned=(), choice=0, grammar_bitmask=b"", **sampling):
+def pick(sample):
+    def pick(logits, prompt=(), output=(), banned=(), choice=0, grammar_bitmask=b"", **sampling):
         wanted = SamplingMetadata(
             Sampling(**sampling), choice, prompt, output, banned, grammar_bitmask=grammar_bitmask
         )
-        return draw(scores, wanted)[0][0]
+        return sample(logits, wanted)[0][0]
 
     return pick
 
@@ -59,10 +59,10 @@ def pick(draw):
         ({"temperature": 0.5, "min_p": 0.3}, 2),
     ],
 )
-def test_draws_follow_the_filtered_distribution(draw, sampling, kept):
+def test_samples_follow_the_filtered_distribution(sample, sampling, kept):
     weights = {t: p ** (1 / sampling.get("temperature", 1)) for t, p in list(LIKELY.items())[:kept]}
-    draws = (SamplingMetadata(Sampling(seed, **sampling), 0, (), ()) for seed in range(2000))
-    counts = Counter(token for token, _ in draw(SCORES, *draws))
+    metadatas = (SamplingMetadata(Sampling(seed, **sampling), 0, (), ()) for seed in range(2000))
+    counts = Counter(token for token, _ in sample(LOGITS, *metadatas))
     assert counts.keys() == weights.keys()
     for token, weight in weights.items():
         assert counts[token] / 2000 == pytest.approx(weight / sum(weights.values()), abs=0.035)
@@ -77,12 +77,12 @@ def test_randomness_depends_on_seed_choice_and_position_alone(pick):
     assert pick(flat, seed=-7, prompt=(1, 2)) != first
 
 
-def test_ties_go_to_the_lower_token(draw, pick):
+def test_ties_go_to_the_lower_token(sample, pick):
     flat = np.zeros(10, np.float32)
     assert pick(flat, temperature=0) == 0
     assert {pick(flat, seed=seed, top_k=2) for seed in range(50)} == {0, 1}
     assert {pick(flat, seed=seed, top_p=0.25) for seed in range(50)} == {0, 1, 2}
-    ((_, logprob),) = draw(flat, SamplingMetadata(Sampling(logprobs=3), 0, (), ()))
+    ((_, logprob),) = sample(flat, SamplingMetadata(Sampling(logprobs=3), 0, (), ()))
     assert [token for token, _ in logprob.top] == [0, 1, 2]
 
 
@@ -111,13 +111,13 @@ def test_a_mask_allows_its_own_bits_whatever_the_bias_and_nothing_past_its_end(p
         ([math.nan, -5], {}, 1),
     ],
 )
-def test_bias_penalties_and_bans_move_the_greedy_choice(pick, scores, changes, token):
-    assert pick(scores, temperature=0, **changes) == token
+def test_bias_penalties_and_bans_move_the_greedy_choice(pick, logits, changes, token):
+    assert pick(logits, temperature=0, **changes) == token
 
 
-def test_log_probabilities_come_from_the_models_own_distribution(draw):
+def test_log_probabilities_come_from_the_models_own_distribution(sample):
     sampling = Sampling(temperature=0.1, logit_bias=((255, 50.0),), logprobs=2)
-    ((token, logprob),) = draw(SCORES, SamplingMetadata(sampling, 0, (), ()))
+    ((token, logprob),) = sample(LOGITS, SamplingMetadata(sampling, 0, (), ()))
     assert token == 255
     assert logprob.value == pytest.approx(math.log(0.05), abs=1e-5)
     assert dict(logprob.top) == pytest.approx({700: math.log(0.4), 3: math.log(0.3)}, abs=1e-5)
@@ -129,7 +129,7 @@ ANY = st.floats(-1e308, 1e308)
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
-    scores=st.lists(st.floats(width=32), min_size=3, max_size=8),
+    logits=st.lists(st.floats(width=32), min_size=3, max_size=8),
     sampling=st.builds(
         Sampling,
         seed=st.integers(-(2**63), 2**63 - 1),
@@ -145,7 +145,7 @@ ANY = st.floats(-1e308, 1e308)
     ),
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(draw, scores, sampling):
-    ((token, logprob),) = draw(scores, SamplingMetadata(sampling, 0, (1,), (2, 2), (0,)))
-    assert 0 < token < len(scores)
+def test_extreme_values_still_give_an_allowed_token_and_finite_numbers(sample, logits, sampling):
+    ((token, logprob),) = sample(logits, SamplingMetadata(sampling, 0, (1,), (2, 2), (0,)))
+    assert 0 < token < len(logits)
     assert all(-math.inf < value <= 0 for value in (logprob.value, *dict(logprob.top).values()))

@@ -27,18 +27,18 @@ def tables(*blocks):
 
 
 @pytest.fixture
-def rig():
+def harness():
     return RunnerHarness(tiny_models.cached("llama"))
 
 
-def test_each_slice_gets_only_what_it_asked_for(rig):
-    expected = rig.score((*TOKENS, 7))
-    slices = (
+def test_each_chunk_gets_only_what_it_asked_for(harness):
+    expected = harness.prompt_logprobs((*TOKENS, 7))
+    chunks = (
         SequenceChunk(TOKENS, 0, tables(0, 1)),
         SequenceChunk(TOKENS, 0, tables(2, 3), GREEDY, PromptLogprobs(5, TOKENS[6:9], 2)),
         SequenceChunk(TOKENS, 0, tables(4, 5), GREEDY, PromptLogprobs(19, (7,), 2)),
     )
-    silent, apart, together = rig.runner.run(ForwardBatch(slices))
+    silent, apart, together = harness.runner.run(ForwardBatch(chunks))
     assert silent == SequenceOutput()
     assert apart.prompt_logprobs == tuple(expected[5:8])
     assert together.prompt_logprobs == (expected[19],)
@@ -47,52 +47,58 @@ def test_each_slice_gets_only_what_it_asked_for(rig):
 
 
 def test_more_sequences_than_one_pass_takes_are_all_answered():
-    rig = RunnerHarness(tiny_models.cached("llama"), tokens=16 * 150)
-    slices = tuple(
+    harness = RunnerHarness(tiny_models.cached("llama"), tokens=16 * 150)
+    chunks = tuple(
         SequenceChunk(random_tokens(5, seed), 0, tables(seed), GREEDY) for seed in range(150)
     )
-    alone = tuple(rig.runner.run(ForwardBatch((chunk,)))[0] for chunk in slices)
-    assert rig.runner.run(ForwardBatch(slices)) == alone
+    alone = tuple(harness.runner.run(ForwardBatch((chunk,)))[0] for chunk in chunks)
+    assert harness.runner.run(ForwardBatch(chunks)) == alone
 
 
-def test_copies_run_in_order_around_the_pass(rig):
-    (expected,) = rig.runner.run(ForwardBatch((SequenceChunk(TOKENS[:9], 0, tables(9), GREEDY),)))
-    rig.runner.run(
+def test_copies_run_in_order_around_the_pass(harness):
+    (expected,) = harness.runner.run(
+        ForwardBatch((SequenceChunk(TOKENS[:9], 0, tables(9), GREEDY),))
+    )
+    harness.runner.run(
         ForwardBatch((SequenceChunk(TOKENS[:8], 0, tables(0)),), after=(BlockCopy(0, 0, 1),))
     )
     assert (
-        rig.runner.run(ForwardBatch((), before=(BlockCopy(0, 1, 2),), after=(BlockCopy(0, 2, 3),)))
+        harness.runner.run(
+            ForwardBatch((), before=(BlockCopy(0, 1, 2),), after=(BlockCopy(0, 2, 3),))
+        )
         == ()
     )
     last = SequenceChunk(TOKENS[8:9], 8, tables(5), GREEDY)
-    assert rig.runner.run(
+    assert harness.runner.run(
         ForwardBatch((last,), before=(BlockCopy(0, 3, 4), BlockCopy(0, 4, 5)))
     ) == (expected,)
 
 
 def test_warming_up_leaves_the_pools_as_they_were():
-    rig = RunnerHarness(tiny_models.cached("granitemoehybrid"))
-    rig.runner.warm_up()
-    assert all((pool == 0xFF).all() for pool in rig.pools)
+    harness = RunnerHarness(tiny_models.cached("granitemoehybrid"))
+    harness.runner.warm_up()
+    assert all((pool == 0xFF).all() for pool in harness.pools)
 
 
-def test_a_step_may_run_on_another_thread(rig):
+def test_a_step_may_run_on_another_thread(harness):
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(rig.score, TOKENS).result() == rig.score(TOKENS)
+        assert pool.submit(harness.prompt_logprobs, TOKENS).result() == harness.prompt_logprobs(
+            TOKENS
+        )
 
 
-def test_far_more_threads_than_cores_give_the_same_bits(rig):
+def test_far_more_threads_than_cores_give_the_same_bits(harness):
     crowded, tokens = RunnerHarness(tiny_models.cached("llama"), threads=48), random_tokens(300)
-    assert crowded.score(tokens) == rig.score(tokens)
+    assert crowded.prompt_logprobs(tokens) == harness.prompt_logprobs(tokens)
 
 
 def test_helper_threads_end_with_their_runner():
     before = set(threading.enumerate())
-    rig = RunnerHarness(tiny_models.cached("llama"), threads=3)
-    rig.score(TOKENS)
+    harness = RunnerHarness(tiny_models.cached("llama"), threads=3)
+    harness.prompt_logprobs(TOKENS)
     helpers = [t for t in set(threading.enumerate()) - before if t.name == "ekiden-kernels"]
     assert len(helpers) == 2
-    del rig
+    del harness
     gc.collect()
     for helper in helpers:
         helper.join(10)
@@ -110,9 +116,9 @@ def test_helper_threads_end_with_their_runner():
         SequenceChunk((1,), 20, (BlockTable(1, (0,)),)),
     ],
 )
-def test_a_step_that_would_send_a_kernel_astray_is_refused(rig, chunk):
-    with pytest.raises(ValueError, match=r"slice|pool"):
-        rig.runner.run(ForwardBatch((chunk,)))
+def test_a_step_that_would_send_a_kernel_astray_is_refused(harness, chunk):
+    with pytest.raises(ValueError, match=r"chunk|pool"):
+        harness.runner.run(ForwardBatch((chunk,)))
 
 
 @pytest.mark.parametrize(

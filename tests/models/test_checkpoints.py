@@ -49,9 +49,9 @@ class Draft:
         return self.folder
 
     def answers_as_before(self):
-        return RunnerHarness(self.save()).score(TOKENS) == RunnerHarness(self.original).score(
-            TOKENS
-        )
+        return RunnerHarness(self.save()).prompt_logprobs(TOKENS) == RunnerHarness(
+            self.original
+        ).prompt_logprobs(TOKENS)
 
 
 def fingerprint(folder, **options):
@@ -71,7 +71,9 @@ def test_sharding_path_and_length_limits_change_neither_answers_nor_fingerprint(
     draft = Draft(tmp_path, "llama").set(max_position_embeddings=999, use_cache=False)
     config = draft.save(shards=3) / "config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes())
-    assert RunnerHarness(tmp_path).score(TOKENS) == RunnerHarness(draft.original).score(TOKENS)
+    assert RunnerHarness(tmp_path).prompt_logprobs(TOKENS) == RunnerHarness(
+        draft.original
+    ).prompt_logprobs(TOKENS)
     assert fingerprint(tmp_path, max_model_len=50) == fingerprint(draft.original)
 
 
@@ -99,7 +101,7 @@ def test_the_old_spelling_of_rope_is_the_same_model(tmp_path, key):
 
 def test_an_original_length_outside_the_rope_settings_wins(tmp_path):
     folder = Draft(tmp_path, "llama", shape=1).set(original_max_position_embeddings=16).save()
-    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_qwen2_names_its_window_layers_by_a_count(tmp_path):
@@ -116,18 +118,18 @@ def test_a_tied_table_may_be_stored_twice_or_under_either_name(tmp_path):
 
 def test_an_output_layer_that_differs_is_used_although_tied(tmp_path):
     folder = Draft(tmp_path, "llama").set(tie_word_embeddings=True).save()
-    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_tensors_of_mixed_types_are_read_exactly(tmp_path):
     draft, name = Draft(tmp_path, "llama"), "model.layers.0.self_attn.k_proj.weight"
     draft.tensors[name] = draft.tensors[name].astype(np.float16)
-    assert error(RunnerHarness(draft.save()).score(TOKENS), tmp_path, TOKENS) < 1e-3
+    assert error(RunnerHarness(draft.save()).prompt_logprobs(TOKENS), tmp_path, TOKENS) < 1e-3
 
 
 def test_mistral_without_a_window_attends_to_everything(tmp_path):
     folder = Draft(tmp_path, "mistral").set(sliding_window=None).save()
-    assert error(RunnerHarness(folder).score(TOKENS), folder, TOKENS) < 1e-3
+    assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_gemma_has_a_pattern_two_rope_bases_and_a_vision_tower(tmp_path):

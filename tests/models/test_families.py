@@ -20,19 +20,19 @@ EVERY_SHAPE = [
 
 
 @pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
-def test_scores_match_transformers_and_are_the_same_bits_by_any_route(family, shape):
+def test_logprobs_match_transformers_and_are_the_same_bits_by_any_route(family, shape):
     folder = tiny_models.cached(family, **shape)
-    alone = RunnerHarness(folder, threads=1).score(TOKENS)
+    alone = RunnerHarness(folder, threads=1).prompt_logprobs(TOKENS)
     assert error(alone, folder, TOKENS) < 1e-3
 
     rng = random.Random(family)
-    rig = RunnerHarness(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
-    sequences = [rig.sequence(TOKENS[:length]) for length in (300, 34, 17, 2)]
+    harness = RunnerHarness(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
+    sequences = [harness.sequence(TOKENS[:length]) for length in (300, 34, 17, 2)]
     while waiting := [s for s in sequences if s.done < len(s.tokens)]:
         rng.shuffle(waiting)
-        rig.run(*((s, rng.choice([1, 1, 2, 3, 4, 5, 15, 16, 17, 33])) for s in waiting))
+        harness.run(*((s, rng.choice([1, 1, 2, 3, 4, 5, 15, 16, 17, 33])) for s in waiting))
     for sequence in sequences:
-        assert sequence.scores == alone[: len(sequence.tokens) - 1]
+        assert sequence.logprobs == alone[: len(sequence.tokens) - 1]
 
 
 def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
@@ -43,14 +43,14 @@ def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
         f"Leg {n} of the relay is {n * 3} km long, and ends by a lake. " for n in range(15)
     )
     tokens = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
-    alone = RunnerHarness(folder).score(tokens)
+    alone = RunnerHarness(folder).prompt_logprobs(tokens)
     assert error(alone, folder, tokens) < 0.05
 
-    rig = RunnerHarness(folder, threads=1, seed=1)
-    chunked, other = rig.sequence(tokens), rig.sequence(TOKENS)
+    harness = RunnerHarness(folder, threads=1, seed=1)
+    chunked, other = harness.sequence(tokens), harness.sequence(TOKENS)
     for count in (1, 2, 13, 1, 240, 1, len(tokens)):
-        rig.run((other, 2), (chunked, count))
-    assert chunked.scores == alone
+        harness.run((other, 2), (chunked, count))
+    assert chunked.logprobs == alone
 
 
 @pytest.mark.parametrize(
@@ -59,41 +59,41 @@ def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
 )
 def test_16_bit_checkpoints_match_transformers(stored, dtype, tolerance):
     folder = tiny_models.cached("llama", dtype=stored, **tiny_models.SHAPES["llama"][1])
-    rig = RunnerHarness(folder, dtype=dtype)
-    assert error(rig.score(TOKENS[:40]), folder, TOKENS[:40]) < tolerance
-    assert rig.runner.fingerprint.dtype == (stored if dtype == "auto" else dtype)
+    harness = RunnerHarness(folder, dtype=dtype)
+    assert error(harness.prompt_logprobs(TOKENS[:40]), folder, TOKENS[:40]) < tolerance
+    assert harness.runner.fingerprint.dtype == (stored if dtype == "auto" else dtype)
 
 
 @pytest.mark.parametrize("family", RECURRENT)
 def test_a_token_applied_twice_would_be_noticed(family):
-    rig = RunnerHarness(tiny_models.cached(family))
-    right = rig.score(TOKENS[:40])
-    sequence = rig.sequence(TOKENS[:40])
-    rig.run((sequence, 33))
-    sequence.done, sequence.scores = 32, sequence.scores[:32]
-    rig.run((sequence, 8))
-    assert max(abs(a.value - b.value) for a, b in zip(sequence.scores, right, strict=True)) > 0.05
+    harness = RunnerHarness(tiny_models.cached(family))
+    right = harness.prompt_logprobs(TOKENS[:40])
+    sequence = harness.sequence(TOKENS[:40])
+    harness.run((sequence, 33))
+    sequence.done, sequence.logprobs = 32, sequence.logprobs[:32]
+    harness.run((sequence, 8))
+    assert max(abs(a.value - b.value) for a, b in zip(sequence.logprobs, right, strict=True)) > 0.05
 
 
 @pytest.mark.parametrize("family", RECURRENT)
 def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
-    rig = RunnerHarness(tiny_models.cached(family))
-    state = [group.kind for group in rig.layout.groups].index(Kind.STATE)
-    right = rig.score(TOKENS[:20])
-    occupant = rig.sequence(TOKENS[100:140])
-    rig.run((occupant, 40))
-    left = rig.pools[state][occupant.blocks[state][0]].copy()
+    harness = RunnerHarness(tiny_models.cached(family))
+    state = [group.kind for group in harness.layout.groups].index(Kind.STATE)
+    right = harness.prompt_logprobs(TOKENS[:20])
+    occupant = harness.sequence(TOKENS[100:140])
+    harness.run((occupant, 40))
+    left = harness.pools[state][occupant.blocks[state][0]].copy()
 
-    heir = rig.sequence(TOKENS[:20])
+    heir = harness.sequence(TOKENS[:20])
     heir.blocks = occupant.blocks
-    rig.run((heir, 20))
-    assert heir.scores == right
+    harness.run((heir, 20))
+    assert heir.logprobs == right
 
-    spoilt = rig.sequence(TOKENS[:20])
-    rig.run((spoilt, 1))
-    rig.pools[state][spoilt.blocks[state][0]] = left
-    rig.run((spoilt, 19))
-    assert max(abs(a.value - b.value) for a, b in zip(spoilt.scores, right, strict=True)) > 0.05
+    spoilt = harness.sequence(TOKENS[:20])
+    harness.run((spoilt, 1))
+    harness.pools[state][spoilt.blocks[state][0]] = left
+    harness.run((spoilt, 19))
+    assert max(abs(a.value - b.value) for a, b in zip(spoilt.logprobs, right, strict=True)) > 0.05
 
 
 @pytest.mark.parametrize(
@@ -123,12 +123,12 @@ def test_one_flag_sizes_every_pool_and_the_status_shows_each():
 
 def test_a_window_wider_than_one_span_of_scores_matches_transformers():
     folder, tokens = tiny_models.cached("mistral", sliding_window=270), random_tokens(600)
-    alone = RunnerHarness(folder).score(tokens)
+    alone = RunnerHarness(folder).prompt_logprobs(tokens)
     assert error(alone, folder, tokens) < 1e-3
 
-    rig = RunnerHarness(folder)
-    sequence = rig.sequence(tokens)
-    unscored = sequence.next_slice(590)  # more rows than one pass takes
-    rig.runner.run(ForwardBatch((SequenceChunk(unscored.tokens, 0, unscored.tables),)))
-    rig.run((sequence, 10))
-    assert sequence.scores == alone[590:]
+    harness = RunnerHarness(folder)
+    sequence = harness.sequence(tokens)
+    unscored = sequence.next_chunk(590)  # more rows than one pass takes
+    harness.runner.run(ForwardBatch((SequenceChunk(unscored.tokens, 0, unscored.tables),)))
+    harness.run((sequence, 10))
+    assert sequence.logprobs == alone[590:]

@@ -17,8 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ekiden.backends.cuda.batch import Batch, Shape
-from ekiden.backends.cuda.operations import Matrix, Operations
+from ekiden.backends.cuda.batch import BatchShape, CudaInputBatch
+from ekiden.backends.cuda.operations import CudaOperations, Matrix
 from ekiden.models.loader.checkpoint import Checkpoint
 from ekiden.models.registry import build_model
 
@@ -42,36 +42,36 @@ def tensor(*shape, dtype=torch.float32):
 def begin(ops, rows, decoding):
     for index, pool in enumerate(ops._ordered_pools()):
         pool.allocate(index, 2**16, META)
-    shape = Shape(rows, rows, rows, rows, len(ops._pools), decoding)
-    ops._begin(Batch(shape, tensor(2**20, dtype=torch.int32)))
+    shape = BatchShape(rows, rows, rows, rows, len(ops._pools), decoding)
+    ops._begin(CudaInputBatch(shape, tensor(2**20, dtype=torch.int32)))
 
 
 def attention(dtype, heads, group, dim, phases):
-    ops = Operations(16, dtype, META, programs=512)
+    ops = CudaOperations(16, dtype, META, programs=512)
     cache = ops.attention_cache(heads, dim, None)
     for rows, decoding in phases:
         begin(ops, rows, decoding)
         q, k = tensor(rows, heads * group * dim), tensor(rows, heads * dim)
-        ops.attend(q, k, tensor(*k.shape, dtype=getattr(torch, dtype)), cache, 0.1)
+        ops.paged_attention(q, k, tensor(*k.shape, dtype=getattr(torch, dtype)), cache, 0.1)
 
 
 def the_rest(rows, decoding):
-    ops = Operations(16, "bfloat16", META, programs=512)
+    ops = CudaOperations(16, "bfloat16", META, programs=512)
     narrow = partial(tensor, dtype=torch.bfloat16)
-    convolution, mamba = ops.convolution_cache(8192, 4), ops.scan_cache(1, 4096, 16)
-    mamba2, delta = ops.scan_cache(64, 64, 128), ops.scan_cache(32, 128, 128)
+    convolution, mamba = ops.conv_cache(8192, 4), ops.ssm_cache(1, 4096, 16)
+    mamba2, delta = ops.ssm_cache(64, 64, 128), ops.ssm_cache(32, 128, 128)
     begin(ops, rows, decoding)
-    x = ops.outputs(ops.embed(Matrix([], values=narrow(1000, 4096)), 2.0))
+    x = ops.select_logit_rows(ops.embed(Matrix([], values=narrow(1000, 4096)), 2.0))
     y = ops.rms_norm(ops.add(x, x), tensor(4096), 1e-6, 4096)
-    ops.rotate(y, tensor(64), 128)
-    ops.convolve(narrow(rows, 8192), tensor(4, 8192), tensor(8192), convolution)
+    ops.rope(y, tensor(64), 128)
+    ops.causal_conv1d(narrow(rows, 8192), tensor(4, 8192), tensor(8192), convolution)
     small, wide, steps = narrow(rows, 16), tensor(rows, 1024), tensor(rows, 64)
     dt = ops.softplus(y, tensor(4096), 0.0, 9.0)
     ops.selective_scan(x, dt, tensor(16, 4096), small, small, tensor(4096), mamba)
-    ops.head_scan(x, steps, tensor(64), wide, wide, tensor(64), mamba2)
-    ops.delta_scan(y, y, x, steps, tensor(32), narrow(rows, 32), delta)
+    ops.mamba2_scan(x, steps, tensor(64), wide, wide, tensor(64), mamba2)
+    ops.gated_delta_rule(y, y, x, steps, tensor(32), narrow(rows, 32), delta)
     experts = [Matrix([], values=narrow(128 * n, k)) for n, k in ((8192, 4096), (4096, 4096))]
-    ops.soft_cap(ops.mix_experts(y, narrow(rows, 128), experts, 8, renormalise=True), 30.0)
+    ops.soft_cap(ops.fused_moe(y, narrow(rows, 128), experts, 8, renormalize=True), 30.0)
 
 
 def real_sizes(phases):
@@ -84,7 +84,7 @@ def real_sizes(phases):
 
 def whole_model(argument, phases):
     dtype, folder = argument.split(":", 1)
-    ops = Operations(16, dtype, META, programs=512)
+    ops = CudaOperations(16, dtype, META, programs=512)
     model = build_model(Checkpoint(Path(folder)), ops)
     for matrix in ops._matrices:
         matrix.load(getattr(torch, dtype), META)

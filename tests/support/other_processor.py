@@ -14,11 +14,11 @@ def digests():
     """Of the scores of one sequence, in chunks that fill every tile and cross a span."""
     found = []
     for quantization in (None, "int8"):
-        rig = RunnerHarness(tiny_models.cached("llama"), quantization=quantization)
-        sequence = rig.sequence(random_tokens(300))
+        harness = RunnerHarness(tiny_models.cached("llama"), quantization=quantization)
+        sequence = harness.sequence(random_tokens(300))
         for count in (1, 2, 3, 4, 5, 6, 260, 1, 18):
-            rig.run((sequence, count))
-        found.append(hashlib.sha256(repr(sequence.scores).encode()).hexdigest())
+            harness.run((sequence, count))
+        found.append(hashlib.sha256(repr(sequence.logprobs).encode()).hexdigest())
     return found
 
 

@@ -54,56 +54,58 @@ class RunnerHarness:
         self._free = [random.Random(seed).sample(range(count), count) for count in counts]
 
     def sequence(self, tokens):
-        return Sequence(self, tokens)
+        return HarnessSequence(self, tokens)
 
     def adopt(self, theirs):
-        """Copy another rig's sequence, byte for byte, as a hand-off does."""
+        """Copy another harness's sequence, byte for byte, as a hand-off does."""
         ours = self.sequence(theirs.tokens)
-        ours.done, ours.scores = theirs.done, list(theirs.scores)
+        ours.done, ours.logprobs = theirs.done, list(theirs.logprobs)
         for group, blocks in enumerate(theirs.blocks):
             for block in blocks:
                 ours.blocks[group].append(self.take(group))
-                data = read_block(theirs.rig.pools[group], block)
+                data = read_block(theirs.harness.pools[group], block)
                 write_block(self.pools[group], ours.blocks[group][-1], data)
         return ours
 
     def take(self, group):
         return self._free[group].pop()
 
-    def run(self, *shares):
+    def run(self, *advances):
         """Advance each (sequence, token count) in one step."""
         results = self.runner.run(
-            ForwardBatch(tuple(seq.next_slice(count) for seq, count in shares))
+            ForwardBatch(tuple(seq.next_chunk(count) for seq, count in advances))
         )
-        for (sequence, _), result in zip(shares, results, strict=True):
-            sequence.scores += result.prompt_logprobs
+        for (sequence, _), result in zip(advances, results, strict=True):
+            sequence.logprobs += result.prompt_logprobs
 
-    def score(self, tokens):
+    def prompt_logprobs(self, tokens):
         sequence = self.sequence(tokens)
         self.run((sequence, len(tokens)))
-        return sequence.scores
+        return sequence.logprobs
 
 
-class Sequence:
+class HarnessSequence:
     """Scores each of its tokens after the first. Blocks behind a window turn into NaN."""
 
-    def __init__(self, rig, tokens):
-        self.rig, self.tokens, self.done, self.scores = rig, tokens, 0, []
-        self.blocks = [[] for _ in rig.layout.groups]
+    def __init__(self, harness, tokens):
+        self.harness, self.tokens, self.done, self.logprobs = harness, tokens, 0, []
+        self.blocks = [[] for _ in harness.layout.groups]
 
-    def next_slice(self, count):
+    def next_chunk(self, count):
         start, self.done = self.done, min(self.done + count, len(self.tokens))
         tables = tuple(self._table(index, start) for index in range(len(self.blocks)))
-        score = PromptLogprobs(0, self.tokens[start + 1 : self.done + 1], top=2)
-        return SequenceChunk(self.tokens[start : self.done], start, tables, prompt_logprobs=score)
+        prompt_logprobs = PromptLogprobs(0, self.tokens[start + 1 : self.done + 1], top=2)
+        return SequenceChunk(
+            self.tokens[start : self.done], start, tables, prompt_logprobs=prompt_logprobs
+        )
 
     def _table(self, index, start):
-        layout, blocks = self.rig.layout, self.blocks[index]
+        layout, blocks = self.harness.layout, self.blocks[index]
         group = layout.groups[index]
         while len(blocks) < (1 if group.kind is Kind.STATE else layout.blocks_for(self.done)):
-            blocks.append(self.rig.take(index))
+            blocks.append(self.harness.take(index))
         first = layout.needed(group, start).start
-        spoil(self.rig.pools[index], blocks[:first])
+        spoil(self.harness.pools[index], blocks[:first])
         return BlockTable(first, tuple(blocks[first:]))
 
 
@@ -121,13 +123,13 @@ def reference(folder, tokens, dtype="float32"):
     return logits.float().log_softmax(-1).numpy()
 
 
-def error(scores, folder, tokens):
+def error(logprobs, folder, tokens):
     """The greatest distance from transformers, over the scored tokens and the alternatives."""
     gaps = [
         abs(value - row[token])
-        for score, row, target in zip(
-            scores, reference(folder, tokens)[:-1], tokens[1:], strict=True
+        for logprob, row, target in zip(
+            logprobs, reference(folder, tokens)[:-1], tokens[1:], strict=True
         )
-        for token, value in ((target, score.value), *score.top)
+        for token, value in ((target, logprob.value), *logprob.top)
     ]
     return np.max(gaps)

@@ -17,7 +17,7 @@ from ekiden.protocol.requests import Logprob
 # Handles, which only the back end that made them looks inside.
 Tensor: TypeAlias = Any  # float32 activations: one row for each token
 Matrix: TypeAlias = Any
-Constant: TypeAlias = Any
+Parameter: TypeAlias = Any
 Cache: TypeAlias = Any  # one layer's share of a block
 
 Array: TypeAlias = NDArray[Any]
@@ -78,32 +78,32 @@ class Backend(Protocol):
     def experts(self, weights: Sequence[tuple[Weight, Weight, Weight]]) -> Matrix:
         """SiLU-gated networks of one shape, each given as (gate, up, down)."""
 
-    def constant(self, values: Array) -> Constant: ...
+    def parameter(self, values: Array) -> Parameter: ...
 
     def attention_cache(self, heads: int, head_dim: int, window: int | None) -> Cache: ...
 
-    def convolution_cache(self, channels: int, taps: int) -> Cache: ...
+    def conv_cache(self, channels: int, kernel_size: int) -> Cache: ...
 
-    def scan_cache(self, heads: int, head_dim: int, state_size: int) -> Cache: ...
+    def ssm_cache(self, heads: int, head_dim: int, state_size: int) -> Cache: ...
 
     # In the forward pass.
 
     def embed(self, table: Matrix, scale: float) -> Tensor: ...
 
-    def outputs(self, x: Tensor) -> Tensor:
-        """Keep only the rows whose vocabulary scores are wanted."""
+    def select_logit_rows(self, x: Tensor) -> Tensor:
+        """Keep only the rows whose logits are wanted."""
 
     def split(self, x: Tensor, *widths: int) -> Sequence[Tensor]: ...
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def mix_experts(
-        self, x: Tensor, scores: Tensor, experts: Matrix, top: int, renormalise: bool
+    def fused_moe(
+        self, x: Tensor, router_logits: Tensor, experts: Matrix, top_k: int, renormalize: bool
     ) -> Tensor:
-        """Sum each row's `top` experts, weighted by the softmax of `scores`."""
+        """Sum each row's `top_k` experts, weighted by the softmax of `router_logits`."""
 
-    def rms_norm(self, x: Tensor, gain: Constant, eps: float, group: int) -> Tensor:
-        """Normalise each run of `group` columns. `gain` is as wide as `x`."""
+    def rms_norm(self, x: Tensor, weight: Parameter, eps: float, group: int) -> Tensor:
+        """Normalise each run of `group` columns. `weight` is as wide as `x`."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """x + scale * y"""
@@ -116,30 +116,32 @@ class Backend(Protocol):
     def soft_cap(self, x: Tensor, limit: float) -> Tensor:
         """limit * tanh(x / limit)"""
 
-    def softplus(self, x: Tensor, bias: Constant, least: float, greatest: float) -> Tensor:
+    def softplus(self, x: Tensor, bias: Parameter, least: float, greatest: float) -> Tensor:
         """clip(log(1 + exp(x + bias)), least, greatest)"""
 
-    def rotate(self, x: Tensor, frequencies: Constant, head_dim: int) -> Tensor:
+    def rope(self, x: Tensor, frequencies: Parameter, head_dim: int) -> Tensor:
         """Turn columns i and i + len(frequencies) of each head by position * frequencies[i]."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, scale: float) -> Tensor:
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, scale: float
+    ) -> Tensor:
         """Write keys and values to the cache, then attend causally to what it holds."""
 
-    def convolve(self, x: Tensor, taps: Constant, bias: Constant, cache: Cache) -> Tensor:
+    def causal_conv1d(self, x: Tensor, weight: Parameter, bias: Parameter, cache: Cache) -> Tensor:
         """SiLU of a causal convolution in each channel. `taps` is [taps, channels]."""
 
     def selective_scan(
-        self, x: Tensor, dt: Tensor, a: Constant, b: Tensor, c: Tensor, d: Constant, cache: Cache
+        self, x: Tensor, dt: Tensor, a: Parameter, b: Tensor, c: Tensor, d: Parameter, cache: Cache
     ) -> Tensor:
         """Mamba: S = exp(dt a) S + b (dt x), then y = c S + d x. `a` is [state, channels]."""
 
-    def head_scan(
-        self, x: Tensor, dt: Tensor, a: Constant, b: Tensor, c: Tensor, d: Constant, cache: Cache
+    def mamba2_scan(
+        self, x: Tensor, dt: Tensor, a: Parameter, b: Tensor, c: Tensor, d: Parameter, cache: Cache
     ) -> Tensor:
         """Mamba2: the same with one dt, a and d for each head. Groups of heads share b and c."""
 
-    def delta_scan(
-        self, q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Constant, beta: Tensor, cache: Cache
+    def gated_delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Parameter, beta: Tensor, cache: Cache
     ) -> Tensor:
         """Gated delta rule: S = exp(dt a) S, then S += k sigmoid(beta) (v - k S), then y = q S."""
 
@@ -165,7 +167,7 @@ class Device(Backend, Protocol):
 
     max_rows: int  # tokens in one pass
     default_batched_tokens: int  # tokens in one step, unless the user says otherwise
-    max_outputs: int  # rows of vocabulary scores from one pass
+    max_logit_rows: int  # rows of logits from one pass
 
     def layout(self) -> Layout: ...
 
@@ -174,20 +176,20 @@ class Device(Backend, Protocol):
 
     def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]: ...
 
-    def prepare(self, model: Callable[[], Tensor]) -> None: ...
+    def capture(self, model: Callable[[], Tensor]) -> None: ...
 
     def copy(self, copy: BlockCopy) -> None: ...
 
-    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Any:
-        """Return vocabulary scores for these rows of the pass, valid until the next one."""
+    def forward(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Any:
+        """Return logits for these rows of the pass, valid until the next one."""
 
-    def score(self, scores: Any, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
+    def logprobs(self, logits: Any, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
         """One for each (row, target, how many alternatives)."""
 
-    def draw(
-        self, scores: Any, wanted: Sequence[tuple[int, SamplingMetadata]]
+    def sample(
+        self, logits: Any, wanted: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[tuple[int, Logprob | None]]:
         """One for each (row, draw)."""
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Wait until every write to the pools is done, so that connectors may read them."""

@@ -4,7 +4,7 @@ A block holds its group's layers one after another. Within a layer:
 
 - Attention is [head][page]. A page holds gcd(block size, PANEL) positions: their keys as
   [head_dim][position], then their values as [position][head_dim].
-- A convolution is [CONVOLUTION_CHANNELS channels][the last taps - 1 inputs, oldest first][channel].
+- A convolution is [CONV_CHANNELS channels][kernel size - 1 inputs, oldest first][channel].
 - A scan is [head][PANEL channels][state size][channel].
 """
 
@@ -18,14 +18,14 @@ from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.protocol.forward_batch import SequenceChunk
 
 PANEL = 16
-CONVOLUTION_CHANNELS = 256
+CONV_CHANNELS = 256
 NO_WINDOW = 2**30
 
 _ENCODING = "v1"  # change it whenever the order of the values in a block changes
 
 
 @dataclass(eq=False)
-class Pool:
+class KVPool:
     """A group's memory. Its blocks grow as layers claim their shares, until it is allocated."""
 
     kind: Kind
@@ -44,36 +44,36 @@ class Pool:
         return math.gcd(self.block_size, PANEL)
 
     @property
-    def reach(self) -> int:
+    def effective_window(self) -> int:
         """How many positions a query sees."""
         return min(self.window or NO_WINDOW, NO_WINDOW)
 
     def join_tables(
-        self, slices: Sequence[SequenceChunk], index: int
+        self, chunks: Sequence[SequenceChunk], index: int
     ) -> tuple[list[int], list[int]]:
-        """Return (origins, entries): block b of slice s is entries[origins[s] + b].
+        """Return (origins, entries): block b of chunk s is entries[origins[s] + b].
 
         Kernels check no bounds, so a table that would send them astray stops here.
         """
-        origins: list[int] = []
+        table_offsets: list[int] = []
         entries: list[int] = []
-        for chunk in slices:
+        for chunk in chunks:
             table = chunk.tables[index]
             oldest = newest = first = 0
             if self.kind is not Kind.STATE:
-                oldest = max(chunk.start - self.reach + 1, 0) // self.block_size
+                oldest = max(chunk.start - self.effective_window + 1, 0) // self.block_size
                 newest = (chunk.start + len(chunk.tokens) - 1) // self.block_size
                 first = table.first
             if oldest < first or newest >= first + len(table.blocks):
-                raise ValueError(f"a table of group {index} does not cover its slice")
-            origins.append(len(entries) - oldest)
+                raise ValueError(f"a table of group {index} does not cover its chunk")
+            table_offsets.append(len(entries) - oldest)
             entries += table.blocks[oldest - first : newest - first + 1]
         if entries and (min(entries) < 0 or max(entries) >= self.count):
             raise ValueError(f"a table of group {index} names a block outside the pool")
-        return origins, entries
+        return table_offsets, entries
 
 
-P = TypeVar("P", bound=Pool)
+P = TypeVar("P", bound=KVPool)
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,11 @@ class Caches(Generic[P]):
         values = heads * self._block_size * 2 * head_dim
         return LayerCache(*self._claim(kind, window or 0, values), heads, head_dim)
 
-    def convolution_cache(self, channels: int, taps: int) -> LayerCache[P]:
-        values = (taps - 1) * (channels + -channels % CONVOLUTION_CHANNELS)
-        return LayerCache(*self._claim(Kind.STATE, 0, values), 1, channels, taps)
+    def conv_cache(self, channels: int, kernel_size: int) -> LayerCache[P]:
+        values = (kernel_size - 1) * (channels + -channels % CONV_CHANNELS)
+        return LayerCache(*self._claim(Kind.STATE, 0, values), 1, channels, kernel_size)
 
-    def scan_cache(self, heads: int, head_dim: int, state_size: int) -> LayerCache[P]:
+    def ssm_cache(self, heads: int, head_dim: int, state_size: int) -> LayerCache[P]:
         values = heads * (head_dim + -head_dim % PANEL) * state_size
         return LayerCache(*self._claim(Kind.STATE, 0, values), heads, head_dim, state_size)
 

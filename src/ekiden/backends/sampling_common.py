@@ -5,13 +5,14 @@ import hashlib
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Sampling
 
-# Scores are held within this, so that differences stay finite and only a ban is minus infinity.
+# Logits are clamped within this, so that differences stay finite and only a ban is -inf.
 EXTREME = 1e37
 
 
-def uniform(draw: SamplingMetadata) -> float:
+def uniform(metadata: SamplingMetadata) -> float:
     """A number in [0, 1) that depends on the seed, the choice and the position alone."""
-    name = f"{draw.sampling.seed},{draw.choice},{len(draw.prompt) + len(draw.output)}"
+    position = len(metadata.prompt) + len(metadata.output)
+    name = f"{metadata.sampling.seed},{metadata.choice},{position}"
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -20,5 +21,5 @@ def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1
 
 
-def sharpness(sampling: Sampling) -> float:
+def inverse_temperature(sampling: Sampling) -> float:
     return min(max(1 / sampling.temperature, 1e-30), EXTREME)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ekiden.backends.interface import Array
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Block, Decoder, Norm, decoder
+from ekiden.models.layers.decoder import Decoder, DecoderLayer, RMSNorm, decoder
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import layer_indices
 from ekiden.models.loader.config import HFConfig
@@ -37,10 +37,10 @@ def build(root: Scope) -> Decoder:
     kinds = config.layer_types(_KINDS, [_KINDS[(i + 1) % period > 0] for i in layer_indices(root)])
     frequencies = {kind: _frequencies(config, kind) for kind in _KINDS}
 
-    def norm(scope: Scope) -> Norm:
-        return Norm(scope, root.hidden, config.number("rms_norm_eps"), zero_centred=True)
+    def norm(scope: Scope) -> RMSNorm:
+        return RMSNorm(scope, root.hidden, config.number("rms_norm_eps"), zero_centred=True)
 
-    def block(layer: Scope, kind: str) -> Block:
+    def block(layer: Scope, kind: str) -> DecoderLayer:
         attention = Attention(
             layer / "self_attn",
             frequencies[kind],
@@ -53,14 +53,14 @@ def build(root: Scope) -> Decoder:
         mlp = gated_mlp(layer / "mlp", setting="hidden_activation")
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         norms = [norm(layer / f"{name}_layernorm") for name in names]
-        return Block([norms[0], attention, norms[1]], [norms[2], mlp, norms[3]])
+        return DecoderLayer([norms[0], attention, norms[1]], [norms[2], mlp, norms[3]])
 
     blocks = [block(root / "model.layers" / index, kind) for index, kind in enumerate(kinds)]
     capped = config.has("final_logit_softcapping")
     return replace(
         decoder(root, blocks, norm(root / "model.norm")),
         embedding_scale=root.hidden**0.5,
-        score_cap=config.number("final_logit_softcapping") if capped else None,
+        logit_soft_cap=config.number("final_logit_softcapping") if capped else None,
     )
 
 

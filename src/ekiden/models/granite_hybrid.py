@@ -1,11 +1,11 @@
-"""Granite 4: Mamba2 and attention layers, with experts beside a shared network."""
+"""Granite 4: Mamba2 and attention layers, with experts beside a shared MLP."""
 
 from dataclasses import replace
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
-from ekiden.models.layers.mlp import Mixture, require_silu, stacked_experts, two_products
+from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.mlp import SparseMoE, require_silu, stacked_experts, two_linears
 from ekiden.models.layers.recurrent import Mamba2Mixer, Mamba2Shape
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
@@ -25,16 +25,16 @@ def build(root: Scope) -> Decoder:
     frequencies = rope.frequencies(config, head_dim(config)) if rotary else None
     scale, bias = config.number("attention_multiplier", 1.0), config.flag("attention_bias")
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         if kinds[index] in _MAMBA:
-            return Mamba2Mixer(layer / "mamba", _mamba_shape(config)), _feed_forward(layer)
+            return Mamba2Mixer(layer / "mamba", _mamba_shape(config)), _mlp(layer)
         attention = Attention(layer / "self_attn", frequencies, scale=scale, bias=bias)
-        return attention, _feed_forward(layer)
+        return attention, _mlp(layer)
 
     return replace(
         pre_norm_stack(root, branches, residual_scale=config.number("residual_multiplier", 1.0)),
         embedding_scale=config.number("embedding_multiplier", 1.0),
-        score_scale=1 / config.number("logits_scaling", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
     )
 
 
@@ -45,20 +45,20 @@ def _mamba_shape(config: HFConfig) -> Mamba2Shape:
         head_dim=config.size("mamba_expand", 2) * config.size("hidden_size") // heads,
         state_size=config.size("mamba_d_state", 256),
         groups=config.size("mamba_n_groups", 1),
-        taps=config.size("mamba_d_conv", 4),
+        kernel_size=config.size("mamba_d_conv", 4),
         bias=config.flag("mamba_proj_bias"),
-        convolution_bias=config.flag("mamba_conv_bias", True),
+        conv_bias=config.flag("mamba_conv_bias", True),
         eps=config.number("rms_norm_eps"),
     )
 
 
-def _feed_forward(layer: Scope) -> Layer:
+def _mlp(layer: Scope) -> Module:
     require_silu(layer)
     ops, width = layer.ops, layer.config.size("shared_intermediate_size", 1024)
     both = layer.weight("shared_mlp.input_linear.weight", 2 * width, layer.hidden)
     gated = ops.gated_matrix(both.rows(0, width), both.rows(width, 2 * width), "silu")
     down = (layer / "shared_mlp").linear(width, output_linear=layer.hidden)
-    shared = two_products(ops, gated, down)
+    shared = two_linears(ops, gated, down)
     count = layer.config.size("num_local_experts", 8, least=0)
     if count == 0:
         return shared
@@ -66,10 +66,10 @@ def _feed_forward(layer: Scope) -> Layer:
     return lambda x: ops.add(mixture(x), shared(x))
 
 
-def _mixture(scope: Scope, count: int) -> Mixture:
+def _mixture(scope: Scope, count: int) -> SparseMoE:
     names = ("router.layer.weight", "input_linear.weight", "output_linear.weight")  # as published
     if scope.has("router.weight"):
         names = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
     width = scope.config.size("intermediate_size")
     experts = stacked_experts(scope, names[1], names[2], count, width)
-    return Mixture(scope, names[0], experts, renormalise=True)
+    return SparseMoE(scope, names[0], experts, renormalize=True)

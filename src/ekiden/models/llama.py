@@ -2,7 +2,7 @@
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.decoder import Decoder, Module
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
@@ -13,7 +13,7 @@ def build(root: Scope) -> Decoder:
     config.default(rms_norm_eps=1e-6, max_position_embeddings=2048)
     frequencies = rope.frequencies(config, head_dim(config))
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         attention = Attention(layer / "self_attn", frequencies, bias=config.flag("attention_bias"))
         return attention, gated_mlp(layer / "mlp", bias=config.flag("mlp_bias"))
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from ekiden.backends.interface import Tensor
-from ekiden.models.layers.decoder import Block, Decoder, Layer, Norm, decoder
-from ekiden.models.layers.recurrent import Convolution, decay_rates
+from ekiden.models.layers.decoder import Decoder, DecoderLayer, Module, RMSNorm, decoder
+from ekiden.models.layers.recurrent import CausalConv1d, decay_rates
 from ekiden.models.layers.stack import layer_indices
 from ekiden.models.loader.scope import Scope
 
@@ -16,20 +16,23 @@ class Mixer:
         inner, size = int(config.number("expand", 2) * hidden), config.size("state_size", 16)
         automatic = config.values.get("time_step_rank", "auto") == "auto"
         rank = math.ceil(hidden / 16) if automatic else config.size("time_step_rank")
-        bias, taps = config.flag("use_bias"), config.size("conv_kernel", 4)
+        bias, kernel_size = config.flag("use_bias"), config.size("conv_kernel", 4)
         self.ops = ops = scope.ops
         self.inner, self.widths = inner, (rank, size, size)
         self.input = scope.linear(hidden, bias, in_proj=2 * inner)
-        self.convolution = Convolution(
-            scope / "conv1d", inner, taps, config.flag("use_conv_bias", True)
+        self.convolution = CausalConv1d(
+            scope / "conv1d", inner, kernel_size, config.flag("use_conv_bias", True)
         )
         self.selection = scope.linear(inner, x_proj=sum(self.widths))
         self.dt, self.dt_bias = (
             scope.linear(rank, dt_proj=inner),
-            scope.constant("dt_proj.bias", inner),
+            scope.parameter("dt_proj.bias", inner),
         )
-        self.a, self.d = ops.constant(decay_rates(scope, inner, size).T), scope.constant("D", inner)
-        self.cache = ops.scan_cache(1, inner, size)
+        self.a, self.d = (
+            ops.parameter(decay_rates(scope, inner, size).T),
+            scope.parameter("D", inner),
+        )
+        self.cache = ops.ssm_cache(1, inner, size)
         self.output = scope.linear(inner, bias, out_proj=hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -47,11 +50,13 @@ def build(root: Scope) -> Decoder:
     return backbone(root, Mixer)
 
 
-def backbone(root: Scope, mixer: Callable[[Scope], Layer]) -> Decoder:
+def backbone(root: Scope, mixer: Callable[[Scope], Module]) -> Decoder:
     eps = root.config.number("layer_norm_epsilon", 1e-5)
     layers = [root / "backbone.layers" / index for index in layer_indices(root)]
-    blocks = [Block([Norm(at / "norm", root.hidden, eps), mixer(at / "mixer")]) for at in layers]
+    blocks = [
+        DecoderLayer([RMSNorm(at / "norm", root.hidden, eps), mixer(at / "mixer")]) for at in layers
+    ]
     table = "backbone.embedding.weight"  # the original release's spelling
     table = table if root.has(table) else "backbone.embeddings.weight"
-    norm = Norm(root / "backbone.norm_f", root.hidden, eps)
+    norm = RMSNorm(root / "backbone.norm_f", root.hidden, eps)
     return decoder(root, blocks, norm, table, positional=False)

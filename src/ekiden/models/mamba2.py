@@ -13,9 +13,9 @@ def build(root: Scope) -> Decoder:
         head_dim=config.size("head_dim", 64),
         state_size=config.size("state_size", 128),
         groups=config.size("n_groups", 8),
-        taps=config.size("conv_kernel", 4),
+        kernel_size=config.size("conv_kernel", 4),
         bias=config.flag("use_bias"),
-        convolution_bias=config.flag("use_conv_bias", True),
+        conv_bias=config.flag("use_conv_bias", True),
         eps=config.number("layer_norm_epsilon", 1e-5),
     )
     return mamba.backbone(root, lambda scope: Mamba2Mixer(scope, shape))

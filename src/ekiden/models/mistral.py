@@ -2,7 +2,7 @@
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.decoder import Decoder, Module
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
@@ -16,7 +16,7 @@ def build(root: Scope) -> Decoder:
     frequencies = rope.frequencies(config, head_dim(config))
     window = config.size("sliding_window") if config.has("sliding_window") else None
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         return Attention(layer / "self_attn", frequencies, window=window), gated_mlp(layer / "mlp")
 
     return pre_norm_stack(root, branches)

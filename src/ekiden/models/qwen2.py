@@ -4,7 +4,7 @@ import math
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.decoder import Decoder, Module
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
@@ -16,7 +16,7 @@ def build(root: Scope) -> Decoder:
     set_defaults(config)
     frequencies, windows = rope.frequencies(config, head_dim(config)), layer_windows(root)
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         attention = Attention(
             layer / "self_attn", frequencies, window=windows[index], bias=True, output_bias=False
         )

@@ -3,7 +3,7 @@
 from ekiden.models import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
+from ekiden.models.layers.decoder import Decoder, Module
 from ekiden.models.layers.mlp import gated_mlp
 from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
@@ -16,7 +16,7 @@ def build(root: Scope) -> Decoder:
     frequencies, windows = rope.frequencies(config, head_dim(config)), qwen2.layer_windows(root)
     bias = config.flag("attention_bias")
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         attention = Attention(
             layer / "self_attn", frequencies, window=windows[index], bias=bias, qk_norm=True
         )

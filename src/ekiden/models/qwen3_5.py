@@ -7,9 +7,9 @@ import numpy as np
 from ekiden.backends.interface import Tensor
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer, Norm
+from ekiden.models.layers.decoder import Decoder, Module, RMSNorm
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.recurrent import Convolution, decay_rates
+from ekiden.models.layers.recurrent import CausalConv1d, decay_rates
 from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
@@ -26,31 +26,31 @@ class GatedDeltaNet:
         if heads % key_heads:
             config.reject("linear_num_key_heads", "a divisor of linear_num_value_heads")
         keys, values = key_heads * key_dim, heads * dim
-        mixed, taps = 2 * keys + values, config.size("linear_conv_kernel_dim", 4)
+        mixed, kernel_size = 2 * keys + values, config.size("linear_conv_kernel_dim", 4)
         self.ops = ops = scope.ops
         self.widths, self.mixed_widths = (mixed, values, heads, heads), (keys, keys, values)
         self.input = scope.linear(
             scope.hidden, in_proj_qkv=mixed, in_proj_z=values, in_proj_b=heads, in_proj_a=heads
         )
-        self.convolution = Convolution(scope / "conv1d", mixed, taps, bias=False)
-        # With these gains, an RMS norm gives keys length 1, and queries 1 / sqrt(key_dim).
+        self.convolution = CausalConv1d(scope / "conv1d", mixed, kernel_size, bias=False)
+        # With these weights, an RMS norm gives keys length 1, and queries 1 / sqrt(key_dim).
         self.key_dim = key_dim
-        self.key_gain = ops.constant(np.full(keys, key_dim**-0.5))
-        self.query_gain = ops.constant(np.full(keys, 1 / key_dim))
-        self.dt_bias = scope.constant("dt_bias", heads)
-        self.a = ops.constant(decay_rates(scope, heads))
-        self.cache = ops.scan_cache(heads, dim, key_dim)
-        self.norm = Norm(scope / "norm", dim, config.number("rms_norm_eps"), heads=heads)
+        self.key_weight = ops.parameter(np.full(keys, key_dim**-0.5))
+        self.query_weight = ops.parameter(np.full(keys, 1 / key_dim))
+        self.dt_bias = scope.parameter("dt_bias", heads)
+        self.a = ops.parameter(decay_rates(scope, heads))
+        self.cache = ops.ssm_cache(heads, dim, key_dim)
+        self.norm = RMSNorm(scope / "norm", dim, config.number("rms_norm_eps"), heads=heads)
         self.output = scope.linear(values, out_proj=scope.hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.ops
         mixed, gate, beta, dt = ops.split(ops.linear(x, self.input), *self.widths)
         q, k, v = ops.split(self.convolution(mixed), *self.mixed_widths)
-        q = ops.rms_norm(q, self.query_gain, _UNIT_EPS / self.key_dim, self.key_dim)
-        k = ops.rms_norm(k, self.key_gain, _UNIT_EPS / self.key_dim, self.key_dim)
+        q = ops.rms_norm(q, self.query_weight, _UNIT_EPS / self.key_dim, self.key_dim)
+        k = ops.rms_norm(k, self.key_weight, _UNIT_EPS / self.key_dim, self.key_dim)
         dt = ops.softplus(dt, self.dt_bias, 0.0, math.inf)
-        y = ops.delta_scan(q, k, v, dt, self.a, beta, self.cache)
+        y = ops.gated_delta_rule(q, k, v, dt, self.a, beta, self.cache)
         return ops.linear(ops.gate(self.norm(y), gate, "silu"), self.output)
 
 
@@ -65,7 +65,7 @@ def build(root: Scope) -> Decoder:
     # For text, the three axes of its multimodal rope all hold the same position.
     frequencies = rope.frequencies(config, head_dim(config), partial=True)
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         if kinds[index] == "linear_attention":
             return GatedDeltaNet(layer / "linear_attn"), gated_mlp(layer / "mlp")
         attention = Attention(

@@ -1,10 +1,10 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in place of most feed-forward networks."""
+"""Qwen3-MoE: Qwen3 with a mixture of experts in place of most MLPs."""
 
 from ekiden.models import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Layer
-from ekiden.models.layers.mlp import Expert, Mixture, gated_mlp, stacked_experts
+from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.mlp import Expert, SparseMoE, gated_mlp, stacked_experts
 from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
 
@@ -17,15 +17,15 @@ def build(root: Scope) -> Decoder:
     bias, count = config.flag("attention_bias"), config.size("num_experts", least=0)
     dense, period = config.sequence("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
 
-    def branches(layer: Scope, index: int) -> tuple[Layer, Layer]:
+    def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         attention = Attention(
             layer / "self_attn", frequencies, window=window, bias=bias, qk_norm=True
         )
         if count == 0 or index in dense or (index + 1) % period:
             return attention, gated_mlp(layer / "mlp")
         experts = _experts(layer / "mlp.experts", count)
-        renormalise = config.flag("norm_topk_prob")
-        return attention, Mixture(layer / "mlp", "gate.weight", experts, renormalise)
+        renormalize = config.flag("norm_topk_prob")
+        return attention, SparseMoE(layer / "mlp", "gate.weight", experts, renormalize)
 
     return pre_norm_stack(root, branches)
 

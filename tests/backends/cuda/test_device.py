@@ -40,34 +40,34 @@ def folder(device, monkeypatch):
     """A model, which will load on what passes for a card with 80 GiB free beside 10 of weights."""
     from tests.support import graphs
 
-    path, make = tiny_models.cached("granitemoehybrid", **HYBRID), device.Cuda.__init__
+    path, make = tiny_models.cached("granitemoehybrid", **HYBRID), device.CudaDevice.__init__
 
     def make_real(self, *arguments):
         make(self, *arguments)
         self._real = True
 
     graphs.install(monkeypatch, free_bytes=80 * GIB, weight_bytes=10 * GIB, peak_bytes=11 * GIB)
-    monkeypatch.setattr(device.Cuda, "__init__", make_real)
-    monkeypatch.setattr(device.Cuda, "max_rows", 8)
+    monkeypatch.setattr(device.CudaDevice, "__init__", make_real)
+    monkeypatch.setattr(device.CudaDevice, "max_rows", 8)
     monkeypatch.setattr(device, "_GRAPH_ROWS", (1, 4))
     return path
 
 
 def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(folder):
-    rig, tokens = (
+    harness, tokens = (
         RunnerHarness(folder, tokens=64, device="cuda"),
         [random_tokens(7, s) for s in (0, 1)],
     )
-    rig.runner._device._model = None  # so that nothing but a graph can run
-    first, second = map(rig.sequence, tokens)
-    rig.run((first, 1))
-    rig.run((first, 2), (second, 1))
-    rig.run((second, 4))
-    rig.run((second, 2), (first, 1))
-    rig.run((first, 3))
+    harness.runner._device._model = None  # so that nothing but a graph can run
+    first, second = map(harness.sequence, tokens)
+    harness.run((first, 1))
+    harness.run((first, 2), (second, 1))
+    harness.run((second, 4))
+    harness.run((second, 2), (first, 1))
+    harness.run((first, 3))
     for sequence in (first, second):
-        assert error(sequence.scores, folder, sequence.tokens) < 1e-3
-    for pool, *held in zip(rig.pools, first.blocks, second.blocks, strict=True):
+        assert error(sequence.logprobs, folder, sequence.tokens) < 1e-3
+    for pool, *held in zip(harness.pools, first.blocks, second.blocks, strict=True):
         written = {b for b in range(pool.shape[0]) if (read_block(pool, b) != 0xFF).any()}
         assert written == {*held[0], *held[1]}
 
@@ -94,7 +94,7 @@ def test_a_cache_that_does_not_fit_names_its_flag(folder, monkeypatch):
 
 def test_a_head_too_wide_for_shared_memory_is_refused(device):
     with pytest.raises(EkidenError, match=r"head_dim is 512.*--device cpu"):
-        device.Cuda(16, "bfloat16", 1).attention_cache(1, 512, None)
+        device.CudaDevice(16, "bfloat16", 1).attention_cache(1, 512, None)
 
 
 def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypatch, tmp_path):
@@ -102,19 +102,19 @@ def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypa
 
     x = np.random.default_rng(0).standard_normal((18, 16), np.float32)
     x.tofile(tmp_path / "x")
-    ops = device.Cuda(32, "float16", 1)
+    ops = device.CudaDevice(32, "float16", 1)
     table = ops.matrix([Weight(tmp_path / "x", 0, "float32", x.shape)])
     caches = (
         ops.attention_cache(1, 16, None),
-        ops.convolution_cache(16, 2),
-        ops.scan_cache(1, 16, 16),
+        ops.conv_cache(16, 2),
+        ops.ssm_cache(1, 16, 16),
     )
-    taps, bias, rates = (ops.constant(v) for v in (x[:2], x[2], -abs(x[:16])))
+    taps, bias, rates = (ops.parameter(v) for v in (x[:2], x[2], -abs(x[:16])))
 
     def model():
         y = ops.embed(table, 1.0)
-        y = ops.convolve(ops.attend(y, y, y, caches[0], 0.25), taps, bias, caches[1])
-        return ops.outputs(ops.selective_scan(y, y.abs(), rates, y, y, bias, caches[2]))
+        y = ops.causal_conv1d(ops.paged_attention(y, y, y, caches[0], 0.25), taps, bias, caches[1])
+        return ops.select_logit_rows(ops.selective_scan(y, y.abs(), rates, y, y, bias, caches[2]))
 
     ops.load("", str)
     monkeypatch.setattr(torch, "zeros", torch.empty)  # pages that nothing touches cost nothing
@@ -123,7 +123,7 @@ def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypa
         pools = ops.allocate([block + 1 for block in last])
     except RuntimeError:
         pytest.skip("needs 12 GiB of address space")
-    ops.prepare(model)
+    ops.capture(model)
 
     def run(blocks):
         tables = tuple(BlockTable(0, (block,)) for block in blocks)

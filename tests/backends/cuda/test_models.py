@@ -19,7 +19,7 @@ from ekiden.protocol.requests import Sampling
 from tests.support import namespaces, tiny_models
 from tests.support.runner_harness import RunnerHarness, random_tokens
 
-LENGTH = 23  # past a block, a window and the longest slice that a graph takes
+LENGTH = 23  # past a block, a window and the longest chunk that a graph takes
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
 HYBRID = SMALL | {"layer_types": ["linear_attention", "full_attention"]}
 MODELS = {
@@ -43,7 +43,7 @@ def folder(family, **more):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_scores_match_transformers_alone_and_across_a_hand_off_either_way(command, family):
+def test_logprobs_match_transformers_alone_and_across_a_hand_off_either_way(command, family):
     command.check_float32(folder(family), LENGTH)
 
 
@@ -107,24 +107,25 @@ def test_the_command_needs_no_network_and_nothing_downloaded(tmp_path):
 
 
 def test_drafts_and_copies_give_what_the_cpu_gives():
-    def run(rig):
-        sequence = rig.sequence(random_tokens(3))
-        tables = sequence.next_slice(3).tables
-        (block,), spare = tables[0].blocks, rig.take(0)
-        draw = SamplingMetadata(Sampling(seed=3, top_k=50), 0, sequence.tokens, ())
+    def run(harness):
+        sequence = harness.sequence(random_tokens(3))
+        tables = sequence.next_chunk(3).tables
+        (block,), spare = tables[0].blocks, harness.take(0)
+        metadata = SamplingMetadata(Sampling(seed=3, top_k=50), 0, sequence.tokens, ())
         step = ForwardBatch(
-            (SequenceChunk(sequence.tokens, 0, tables, draw),), after=(BlockCopy(0, block, spare),)
+            (SequenceChunk(sequence.tokens, 0, tables, metadata),),
+            after=(BlockCopy(0, block, spare),),
         )
-        first = rig.runner.run(step)[0].tokens[0]
-        draw = SamplingMetadata(
+        first = harness.runner.run(step)[0].tokens[0]
+        metadata = SamplingMetadata(
             Sampling(seed=3, logit_bias=((7, 100.0),)), 0, sequence.tokens, (first,), (), 3
         )
         tables = (BlockTable(0, (spare,)),)
-        (result,) = rig.runner.run(
-            ForwardBatch((SequenceChunk((first, 7, 8, 7), 3, tables, draw),))
+        (result,) = harness.runner.run(
+            ForwardBatch((SequenceChunk((first, 7, 8, 7), 3, tables, metadata),))
         )
         assert (result.tokens[1:], result.logprobs) == ((7,), ())
         greedy = SamplingMetadata(Sampling(temperature=0), 0, (), ())
-        return first, rig.runner.run(ForwardBatch((SequenceChunk((7,), 5, tables, greedy),)))
+        return first, harness.runner.run(ForwardBatch((SequenceChunk((7,), 5, tables, greedy),)))
 
     assert run(RunnerHarness(folder("llama"), device="cuda")) == run(RunnerHarness(folder("llama")))

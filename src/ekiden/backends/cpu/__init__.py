@@ -1,1 +1,1 @@
-"""The CPU back end: operations are recorded once on a tape, which native threads replay."""
+"""The CPU back end: a forward pass is captured once as a graph, which native threads replay."""

@@ -1,4 +1,4 @@
-"""The pools, and the arrays through which kernels learn what the current pass holds."""
+"""The KV pools, and the input arrays that kernels read in each forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from ekiden.backends.interface import ITEM_BYTES, Array
 from ekiden.protocol.forward_batch import SequenceChunk
 
 MAX_ROWS = 576  # six bands
-MAX_OUTPUTS = 64
-MAX_PARTS = 1024  # rows times spans, over the slices whose attention is divided by span
+MAX_LOGIT_ROWS = 64
+MAX_PARTS = 1024  # rows times spans, over the chunks whose attention is divided by span
 
 
 @dataclass(eq=False)
-class Pool(kv_layout.Pool):
+class CpuKVPool(kv_layout.KVPool):
     blocks: Array = field(default_factory=lambda: np.zeros((0, 0), np.uint8))
-    tables: Array = field(default_factory=lambda: memory.integers(MAX_ROWS))  # one for each slice
+    tables: Array = field(default_factory=lambda: memory.integers(MAX_ROWS))  # one for each chunk
     _entries: Array | None = None  # what the tables point into
 
     def allocate(self, count: int) -> Array:
@@ -28,52 +28,52 @@ class Pool(kv_layout.Pool):
         self.count, self.blocks = count, memory.reserve(count * size).reshape(count, size)
         return self.blocks
 
-    def point_at(self, slices: Sequence[SequenceChunk], index: int) -> None:
-        origins, entries = self.join_tables(slices, index)
+    def set_tables(self, chunks: Sequence[SequenceChunk], index: int) -> None:
+        table_offsets, entries = self.join_tables(chunks, index)
         self._entries = np.array(entries, np.int64)
         address = self._entries.ctypes.data
-        self.tables[: len(slices)] = [address + 8 * origin for origin in origins]
+        self.tables[: len(chunks)] = [address + 8 * origin for origin in table_offsets]
 
 
-Share = kv_layout.LayerCache[Pool]
+CpuLayerCache = kv_layout.LayerCache[CpuKVPool]
 
 
-def locate(share: Share) -> tuple[Array, int, int]:
+def locate(cache: CpuLayerCache) -> tuple[Array, int, int]:
     """The kernels' (tables, cells, block_values)."""
-    pool = share.pool
-    cells = pool.blocks.ctypes.data + share.offset * ITEM_BYTES[pool.format]
-    return pool.tables, cells, pool.block_values
+    pool = cache.pool
+    cache_data = pool.blocks.ctypes.data + cache.offset * ITEM_BYTES[pool.format]
+    return pool.tables, cache_data, pool.block_values
 
 
-class Batch:
+class CpuInputBatch:
     def __init__(self) -> None:
-        self.rows, self.output_rows = Rows(MAX_ROWS), Rows(MAX_OUTPUTS)
+        self.rows, self.logit_rows = Rows(MAX_ROWS), Rows(MAX_LOGIT_ROWS)
         self.tokens = memory.integers(MAX_ROWS)
         self.positions = memory.integers(MAX_ROWS)
-        self.owners = memory.integers(MAX_ROWS)  # the slice of each row
-        self.outputs = memory.integers(MAX_OUTPUTS)
-        self.slice_count, self.slices = memory.integers(1), memory.integers(3 * MAX_ROWS)
+        self.row_chunks = memory.integers(MAX_ROWS)  # the chunk of each row
+        self.logit_sources = memory.integers(MAX_LOGIT_ROWS)
+        self.chunk_count, self.chunks = memory.integers(1), memory.integers(3 * MAX_ROWS)
         self.run_count, self.runs = memory.integers(1), memory.integers(4 * (MAX_ROWS + MAX_PARTS))
         self.join_count, self.joins = memory.integers(1), memory.integers(3 * MAX_ROWS)
         self.parts = Rows(MAX_PARTS)
 
-    def fill(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> None:
+    def fill(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
-        owners: list[int] = []
+        row_chunks: list[int] = []
         extents: list[int] = []
         runs: list[int] = []
         joins: list[int] = []
         parts = 0
-        for index, chunk in enumerate(slices):
+        for index, chunk in enumerate(chunks):
             row, count = len(tokens), len(chunk.tokens)
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.start + count)
-            owners += [index] * count
+            row_chunks += [index] * count
             extents += row, count, chunk.start
             spans = (chunk.start + count - 1) // SPAN + 1
             if count <= TASK_ROWS and spans > 1 and parts + spans * count <= MAX_PARTS:
-                # A few rows with a long context would otherwise keep one thread for each key head.
+                # Split-KV decoding: a long context would otherwise get one thread per KV head.
                 for span in range(spans):
                     runs += row, count, span, parts + span * count
                 for offset in range(count):
@@ -84,12 +84,12 @@ class Batch:
                     runs += row + first, min(TASK_ROWS, count - first), WHOLE, 0
         self.tokens[: len(tokens)] = tokens
         self.positions[: len(tokens)] = positions
-        self.owners[: len(tokens)] = owners
-        self.slices[: len(extents)] = extents
+        self.row_chunks[: len(tokens)] = row_chunks
+        self.chunks[: len(extents)] = extents
         self.runs[: len(runs)] = runs
         self.joins[: len(joins)] = joins
-        self.outputs[: len(outputs)] = outputs
-        self.slice_count[0], self.run_count[0] = len(slices), len(runs) // 4
+        self.logit_sources[: len(logit_rows)] = logit_rows
+        self.chunk_count[0], self.run_count[0] = len(chunks), len(runs) // 4
         self.join_count[0] = len(joins) // 3
         self.rows.resize(len(tokens))
-        self.output_rows.resize(len(outputs))
+        self.logit_rows.resize(len(logit_rows))

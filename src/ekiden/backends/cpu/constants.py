@@ -2,9 +2,8 @@
 
 from ekiden.backends import kv_layout
 
-LANES = (
-    kv_layout.PANEL
-)  # floats in a vector, on every processor: LLVM splits it to fit the registers
+# Floats in a vector, on every processor: LLVM splits it to fit the registers.
+LANES = kv_layout.PANEL
 STRIP = 2 * LANES  # output columns in one task of a matrix product: two panels of weights
 TILE_ROWS = 6  # rows that share each load of weights or keys
 BAND_ROWS = 96  # rows in one task of a matrix product
@@ -14,25 +13,25 @@ GROUP_WORDS = LANES + GROUP * LANES // 4  # 32-bit words in one group of a panel
 SPAN = 256  # positions whose attention scores are held at once
 WHOLE = -1  # in place of a span: all of them
 
-# What follows a matrix product.
+# The epilogue that is fused into a matrix product.
 PLAIN, GATED_SILU, GATED_GELU = range(3)
 # Element-wise operations.
 ADD, TIMES_SILU, TIMES_SIGMOID, SCALE, SOFT_CAP, SOFTPLUS = range(6)
 
-# A record on the tape has ceil(*COUNT / GRAIN) * TIMES tasks, of which a thread takes at most
+# A record of the graph has ceil(*COUNT / GRAIN) * TIMES tasks, of which a thread takes at most
 # CLAIM at once.
 KERNEL, COUNT, GRAIN, TIMES, CLAIM, ARGUMENTS = range(6)
 RECORD_WORDS = 32
 
-# The words through which threads share work. Those that change at different times lie apart.
+# Words of the thread pool's shared state, spaced to avoid false sharing.
 UNCLAIMED, CURRENT, TASKS, MOST = range(4)
 FINISHED = 16
 SLEEPERS, THREADS, WAKE_READ, WAKE_WRITE = range(32, 36)
-BOARD_WORDS = 48
+SHARED_WORDS = 48
 
 
 def summary_floats(head_dim: int) -> int:
-    """What attention keeps for one query and one span."""
+    """The size of one query's partial softmax over one span: maximum, sum and weighted values."""
     return LANES + (head_dim + STRIP - 1) // STRIP * STRIP
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from ekiden.backends.cpu import packing, sampler
-from ekiden.backends.cpu.batch import MAX_OUTPUTS, MAX_ROWS
-from ekiden.backends.cpu.graph import Buffer, Player, Tape
-from ekiden.backends.cpu.operations import Operations
+from ekiden.backends.cpu.batch import MAX_LOGIT_ROWS, MAX_ROWS
+from ekiden.backends.cpu.graph import Buffer, Graph, GraphReplayer
+from ekiden.backends.cpu.operations import CpuOperations
 from ekiden.backends.interface import Array
 from ekiden.protocol.forward_batch import BlockCopy, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Logprob
 
 
-class Cpu(Operations):
+class CpuDevice(CpuOperations):
     max_rows = MAX_ROWS
-    max_outputs = MAX_OUTPUTS
+    max_logit_rows = MAX_LOGIT_ROWS
     default_batched_tokens = 288  # larger chunks are no faster, and stall streams longer
 
     def __init__(self, block_size: int, dtype: str, threads: int, quantized: bool = False) -> None:
@@ -29,29 +29,29 @@ class Cpu(Operations):
         self._groups = self._ordered_pools()
         return [pool.allocate(count) for pool, count in zip(self._groups, blocks, strict=True)]
 
-    def prepare(self, model: Callable[[], Buffer]) -> None:
-        self._tape, self._angles = Tape(), {}
-        self._scores = model()
-        self._player = Player(self._tape, self._threads)
+    def capture(self, model: Callable[[], Buffer]) -> None:
+        self._graph, self._cos_sin = Graph(), {}
+        self._logits = model()
+        self._replayer = GraphReplayer(self._graph, self._threads)
 
     def copy(self, copy: BlockCopy) -> None:
         blocks = self._groups[copy.group].blocks
         blocks[copy.target] = blocks[copy.source]
 
-    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Array:
-        self._batch.fill(slices, outputs)
+    def forward(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Array:
+        self._batch.fill(chunks, logit_rows)
         for index, pool in enumerate(self._groups):
-            pool.point_at(slices, index)
-        self._player.play()
-        return self._scores.values[: len(outputs)]
+            pool.set_tables(chunks, index)
+        self._replayer.replay()
+        return self._logits.values[: len(logit_rows)]
 
-    def score(self, scores: Array, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
-        return [sampler.score(scores[row], target, top) for row, target, top in wanted]
+    def logprobs(self, logits: Array, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
+        return [sampler.logprobs(logits[row], target, top) for row, target, top in wanted]
 
-    def draw(
-        self, scores: Array, wanted: Sequence[tuple[int, SamplingMetadata]]
+    def sample(
+        self, logits: Array, wanted: Sequence[tuple[int, SamplingMetadata]]
     ) -> list[tuple[int, Logprob | None]]:
-        return [sampler.draw(scores[row], draw) for row, draw in wanted]
+        return [sampler.sample(logits[row], metadata) for row, metadata in wanted]
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         """Every call has already done so."""

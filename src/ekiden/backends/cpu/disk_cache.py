@@ -15,18 +15,18 @@ from filelock import FileLock
 T = TypeVar("T")
 Chunks = Iterable[bytes | memoryview]
 
-_DRAFT, _LOCK = ".draft", ".lock"
+_TEMPORARY, _LOCK = ".draft", ".lock"
 
 
 @dataclass(frozen=True)
-class Shelf:
+class DiskCache:
     """One folder of the cache. Beyond its limits, the least recently used entries are deleted."""
 
     name: str
     max_entries: int
     max_bytes: int
 
-    def obtain(
+    def get_or_create(
         self, key: str, read: Callable[[Path], T | None], make: Callable[[], Chunks]
     ) -> T | None:
         """Read an entry, making it first if `read` rejects it. None if it cannot be stored."""
@@ -66,13 +66,13 @@ def _try(read: Callable[[Path], T | None], path: Path) -> T | None:
 
 
 def _write(path: Path, chunks: Chunks) -> None:
-    draft = path.with_name(_DRAFT)  # one name, so that crashes cannot pile drafts up
+    temporary = path.with_name(_TEMPORARY)  # one name, so that crashes leave one file
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.writelines(chunks)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-"""A forward pass as a flat list of kernel calls, recorded once and replayed in one native call.
+"""Graph capture and replay, as with CUDA graphs: a forward pass becomes a list of kernel calls.
 
-Whatever differs between passes, such as the number of rows, the kernels read from memory. A pass
-thus costs no Python and no thread wake-up for each operation, and never holds the GIL.
+Kernels read whatever differs between passes, such as the number of rows, from memory. A replay is
+one native call, with no Python or thread wake-up for each operation, and without the GIL.
 """
 
 import ctypes
@@ -55,7 +55,7 @@ class Buffer:
 Argument = Buffer | Array | int | float | None
 
 
-class Tape:
+class Graph:
     def __init__(self) -> None:
         self.records: list[list[int]] = []
         self.scratch_floats = _LEAST_SCRATCH_FLOATS  # for each thread
@@ -105,37 +105,37 @@ class Tape:
         return [value or 0]
 
 
-class Player:
-    """Replays a tape on the calling thread and its helpers, which end when it is collected."""
+class GraphReplayer:
+    """Replays a graph on the calling thread and a pool of workers, which end with this object."""
 
-    def __init__(self, tape: Tape, threads: int) -> None:
-        self._tape = tape
-        self._records = np.array(tape.records, np.int64)
-        self._scratch = memory.reserve(4 * tape.scratch_floats)
-        self._board = board = memory.reserve(8 * constants.BOARD_WORDS).view(np.int64)
-        self._lead = _Entry(kernel_address("thread_pool.lead"))
-        self._call = _call(board.ctypes.data, self._records.ctypes.data, len(tape.records))
-        assist = _Entry(kernel_address("thread_pool.assist"))
+    def __init__(self, graph: Graph, threads: int) -> None:
+        self._graph = graph
+        self._records = np.array(graph.records, np.int64)
+        self._scratch = memory.reserve(4 * graph.scratch_floats)
+        self._shared = shared = memory.reserve(8 * constants.SHARED_WORDS).view(np.int64)
+        self._run_main = _Entry(kernel_address("thread_pool.run_main"))
+        self._call = _call(shared.ctypes.data, self._records.ctypes.data, len(graph.records))
+        run_worker = _Entry(kernel_address("thread_pool.run_worker"))
 
         reader, writer = os.pipe()
-        board[[constants.THREADS, constants.WAKE_READ, constants.WAKE_WRITE]] = (
+        shared[[constants.THREADS, constants.WAKE_READ, constants.WAKE_WRITE]] = (
             threads,
             reader,
             writer,
         )
         weakref.finalize(self, os.close, writer).atexit = False
-        weakref.finalize(board, os.close, reader).atexit = False  # once the helpers have left
+        weakref.finalize(shared, os.close, reader).atexit = False  # once the workers have exited
         for _ in range(threads - 1):
-            scratch = memory.reserve(4 * tape.scratch_floats)
+            scratch = memory.reserve(4 * graph.scratch_floats)
 
             def work(scratch: Array = scratch) -> None:
-                call = _call(board.ctypes.data)
-                assist(call.ctypes.data, 0, 1, scratch.ctypes.data)
+                call = _call(shared.ctypes.data)
+                run_worker(call.ctypes.data, 0, 1, scratch.ctypes.data)
 
             threading.Thread(target=work, name="ekiden-kernels", daemon=True).start()
 
-    def play(self) -> None:
-        self._lead(self._call.ctypes.data, 0, 1, self._scratch.ctypes.data)
+    def replay(self) -> None:
+        self._run_main(self._call.ctypes.data, 0, 1, self._scratch.ctypes.data)
 
 
 def _call(*arguments: int) -> Array:

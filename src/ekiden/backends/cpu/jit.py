@@ -13,10 +13,10 @@ from typing import Any
 
 from llvmlite import binding
 
-from ekiden.backends.cpu.disk_cache import Shelf
+from ekiden.backends.cpu.disk_cache import DiskCache
 from ekiden.errors import EkidenError
 
-_SHELF = Shelf("kernels-v1", max_entries=512, max_bytes=2**28)
+_DISK_CACHE = DiskCache("kernels-v1", max_entries=512, max_bytes=2**28)
 _CHECKSUM_BYTES = 32
 _LOCK = threading.Lock()
 _loaded: dict[str, int] = {}
@@ -44,7 +44,7 @@ def _code(name: str, format: str, symbol: str) -> bytes:
     def make() -> list[bytes]:
         return [hashlib.sha256(compiled()).digest(), compiled()]
 
-    return _SHELF.obtain(f"{symbol}-{_version()}", _read, make) or compiled()
+    return _DISK_CACHE.get_or_create(f"{symbol}-{_version()}", _read, make) or compiled()
 
 
 def _read(path: Path) -> bytes | None:
@@ -85,5 +85,5 @@ def _machine() -> Any:
 @functools.cache
 def _engine() -> Any:
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
-    engine.close = lambda: None  # helper threads may still be inside the code as Python exits
+    engine.close = lambda: None  # worker threads may still be inside the code as Python exits
     return engine

@@ -16,10 +16,10 @@ import numpy as np
 
 from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.constants import GROUP, GROUP_WORDS, LANES, PLAIN, STRIP, round_up
-from ekiden.backends.cpu.disk_cache import Shelf
+from ekiden.backends.cpu.disk_cache import DiskCache
 from ekiden.backends.interface import ITEM_BYTES, Array, Weight
 
-_SHELF = Shelf("weights-v1", max_entries=64, max_bytes=32 * 2**30)
+_DISK_CACHE = DiskCache("weights-v1", max_entries=64, max_bytes=32 * 2**30)
 _PIECE_BYTES = 2**22  # of a matrix held at once while packing
 _PAGE_BYTES = 2**21  # whole, aligned writes let the system cache the file in huge pages
 _DIGEST_BYTES = 32
@@ -30,7 +30,7 @@ class Packed:
     """One matrix, or one for each expert. A gated strip is a panel of gate and a panel of up."""
 
     experts: Sequence[Sequence[Weight]]
-    ending: int
+    epilogue: int
     bias: Array | None = None
     quantized: bool = False
     address: int = 0
@@ -43,27 +43,27 @@ class Packed:
         return formats.pop() if len(formats) == 1 else "float32"
 
     @property
-    def depth(self) -> int:
+    def in_features(self) -> int:
         return self.experts[0][0].shape[1]
 
     @property
     def width(self) -> int:
         parts = self.experts[0]
-        return sum(part.shape[0] for part in parts) if self.ending == PLAIN else parts[0].shape[0]
+        return sum(part.shape[0] for part in parts) if self.epilogue == PLAIN else parts[0].shape[0]
 
     @property
     def strips(self) -> int:
-        return -(-self.width // (STRIP if self.ending == PLAIN else LANES))
+        return -(-self.width // (STRIP if self.epilogue == PLAIN else LANES))
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // GROUP)
+        return -(-self.in_features // GROUP)
 
     @property
     def size(self) -> int:
         if self.quantized:
             return len(self.experts) * self.strips * 2 * self.groups * GROUP_WORDS * 4
-        return len(self.experts) * self.strips * STRIP * self.depth * ITEM_BYTES[self.format]
+        return len(self.experts) * self.strips * STRIP * self.in_features * ITEM_BYTES[self.format]
 
 
 def interleave(gate: Array, up: Array) -> Array:
@@ -82,9 +82,11 @@ def load(matrices: Sequence[Packed], identity: str, digest: Callable[[], str]) -
             yield from _pack(matrix)
         yield bytes.fromhex(digest())
 
-    plan = repr((identity, [(m.experts, m.ending, m.format) for m in matrices]))
+    plan = repr((identity, [(m.experts, m.epilogue, m.format) for m in matrices]))
     key = hashlib.sha256(plan.encode()).hexdigest()[:32]
-    data = _SHELF.obtain(key, lambda path: _map(path, size), lambda: _sealed(contents()))
+    data = _DISK_CACHE.get_or_create(
+        key, lambda path: _map(path, size), lambda: _sealed(contents())
+    )
     if data is None:
         data, at = memory.reserve(size + _DIGEST_BYTES), 0
         for piece in contents():
@@ -103,11 +105,11 @@ def _pad(rows: Array, count: int) -> Array:
 
 
 def _pack(matrix: Packed) -> Iterator[bytes]:
-    format, depth = matrix.format, matrix.depth
-    step = round_up(_PIECE_BYTES // (4 * depth) + 1, STRIP)
+    format, in_features = matrix.format, matrix.in_features
+    step = round_up(_PIECE_BYTES // (4 * in_features) + 1, STRIP)
     for parts in matrix.experts:
         for start in range(0, matrix.width, step):
-            if matrix.ending == PLAIN:
+            if matrix.epilogue == PLAIN:
                 rows = _read(parts, start, start + step, format)
             else:
                 rows = interleave(*(_read([part], start, start + step, format) for part in parts))
@@ -115,9 +117,9 @@ def _pack(matrix: Packed) -> Iterator[bytes]:
             if format == "int8":
                 yield _quantize(rows)
             elif format == "bfloat16":  # outputs i and i + 8 share a word
-                yield rows.reshape(-1, 2, LANES // 2, depth).transpose(0, 3, 2, 1).tobytes()
+                yield rows.reshape(-1, 2, LANES // 2, in_features).transpose(0, 3, 2, 1).tobytes()
             else:
-                yield rows.reshape(-1, LANES, depth).transpose(0, 2, 1).tobytes()
+                yield rows.reshape(-1, LANES, in_features).transpose(0, 2, 1).tobytes()
 
 
 @np.errstate(all="ignore")

@@ -1,4 +1,4 @@
-"""From one row of vocabulary scores to a token and its log probability."""
+"""From one row of logits to a token and its log probability."""
 
 import math
 
@@ -10,37 +10,37 @@ from ekiden.backends.sampling_common import EXTREME
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob, Sampling
 
-_NEGLIGIBLE = -80.0  # a token this far below the best, after temperature, is never drawn
+_NEGLIGIBLE = -80.0  # a token this far below the best, after temperature, is never sampled
 _BUCKET = 256
 
 
-def score(scores: Array, target: int, top: int) -> Logprob:
-    scores = _finite(scores)
-    peak = scores.max()
-    mass = np.exp(np.maximum(scores - peak, _NEGLIGIBLE)).sum()
+def logprobs(logits: Array, target: int, top: int) -> Logprob:
+    logits = _finite(logits)
+    peak = logits.max()
+    mass = np.exp(np.maximum(logits - peak, _NEGLIGIBLE)).sum()
     log_mass = math.log(mass)  # NumPy has another logarithm for AVX-512, with other last bits
 
     def logprob(token: int) -> float:
-        return float(scores[token]) - float(peak) - log_mass
+        return float(logits[token]) - float(peak) - log_mass
 
-    return Logprob(logprob(target), tuple((t, logprob(t)) for t in _best(scores, top).tolist()))
+    return Logprob(logprob(target), tuple((t, logprob(t)) for t in _top_k(logits, top).tolist()))
 
 
-def draw(scores: Array, draw: SamplingMetadata) -> tuple[int, Logprob | None]:
-    sampling = draw.sampling
-    scores = _finite(scores)
-    adjusted = _adjust(scores, draw)
+def sample(logits: Array, metadata: SamplingMetadata) -> tuple[int, Logprob | None]:
+    sampling = metadata.sampling
+    logits = _finite(logits)
+    adjusted = _process_logits(logits, metadata)
     if sampling_common.is_greedy(sampling):
         token = int(adjusted.argmax())
     else:
-        token = _sample(adjusted, sampling, sampling_common.uniform(draw))
-    return token, None if sampling.logprobs is None else score(scores, token, sampling.logprobs)
+        token = _sample_random(adjusted, sampling, sampling_common.uniform(metadata))
+    return token, None if sampling.logprobs is None else logprobs(logits, token, sampling.logprobs)
 
 
-def _finite(scores: Array) -> Array:
-    if scores.min() >= -EXTREME and scores.max() <= EXTREME:  # false if any is NaN
-        return scores
-    return _bounded(scores)
+def _finite(logits: Array) -> Array:
+    if logits.min() >= -EXTREME and logits.max() <= EXTREME:  # false if any is NaN
+        return logits
+    return _bounded(logits)
 
 
 def _bounded(values: Array) -> Array:
@@ -48,34 +48,34 @@ def _bounded(values: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def _adjust(scores: Array, draw: SamplingMetadata) -> Array:
-    """Apply the bias, then the penalties, then the bans, to a copy."""
-    sampling = draw.sampling
-    counted = draw.output and (sampling.presence_penalty or sampling.frequency_penalty)
-    bans = draw.banned or draw.grammar_bitmask
+def _process_logits(logits: Array, metadata: SamplingMetadata) -> Array:
+    """Apply the logit bias, the penalties, the bans and the grammar bitmask, to a copy."""
+    sampling = metadata.sampling
+    counted = metadata.output and (sampling.presence_penalty or sampling.frequency_penalty)
+    bans = metadata.banned or metadata.grammar_bitmask
     if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or bans):
-        return scores
-    scores = scores.copy()
+        return logits
+    logits = logits.copy()
     if sampling.logit_bias:
         tokens, biases = (np.array(column) for column in zip(*sampling.logit_bias, strict=True))
-        scores[tokens] = _bounded(scores[tokens] + biases.astype(np.float64))
+        logits[tokens] = _bounded(logits[tokens] + biases.astype(np.float64))
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = np.array((*draw.prompt, *draw.output), np.int64)
-        seen = scores[tokens].astype(np.float64)
-        scores[tokens] = _bounded(np.where(seen > 0, seen / penalty, seen * penalty))
+        tokens = np.array((*metadata.prompt, *metadata.output), np.int64)
+        seen = logits[tokens].astype(np.float64)
+        logits[tokens] = _bounded(np.where(seen > 0, seen / penalty, seen * penalty))
     if counted:
-        tokens, counts = np.unique(draw.output, return_counts=True)
+        tokens, counts = np.unique(metadata.output, return_counts=True)
         cost = counts * float(sampling.frequency_penalty) + sampling.presence_penalty
-        scores[tokens] = _bounded(scores[tokens] - cost)
+        logits[tokens] = _bounded(logits[tokens] - cost)
     # A checkpoint may name stop tokens that its own vocabulary lacks.
-    scores[[token for token in draw.banned if 0 <= token < len(scores)]] = -np.inf
-    if draw.grammar_bitmask:
-        packed = np.frombuffer(draw.grammar_bitmask, np.uint8)
-        scores[np.unpackbits(packed, count=len(scores), bitorder="little") == 0] = -np.inf
-    return scores
+    logits[[token for token in metadata.banned if 0 <= token < len(logits)]] = -np.inf
+    if metadata.grammar_bitmask:
+        packed = np.frombuffer(metadata.grammar_bitmask, np.uint8)
+        logits[np.unpackbits(packed, count=len(logits), bitorder="little") == 0] = -np.inf
+    return logits
 
 
-def _best(values: Array, count: int) -> Array:
+def _top_k(values: Array, count: int) -> Array:
     """The indices of the `count` greatest values, greatest first, ties by index."""
     count = min(count, len(values))
     if count <= 0:
@@ -85,43 +85,43 @@ def _best(values: Array, count: int) -> Array:
 
 
 @np.errstate(all="ignore")
-def _sample(scores: Array, sampling: Sampling, uniform: float) -> int:
+def _sample_random(logits: Array, sampling: Sampling, uniform: float) -> int:
     """Temperature, then min-p, top-k and top-p, each on what the one before left."""
     tokens = None
-    if 0 < sampling.top_k < len(scores):  # it commutes with the first two, and saves their work
-        tokens = np.sort(_best(scores, sampling.top_k))
-        scores = scores[tokens]
-    sharpness = np.float32(sampling_common.sharpness(sampling))
-    exponents = (scores - scores.max()) * sharpness
+    if 0 < sampling.top_k < len(logits):  # it commutes with the first two, and saves their work
+        tokens = np.sort(_top_k(logits, sampling.top_k))
+        logits = logits[tokens]
+    inverse_temperature = np.float32(sampling_common.inverse_temperature(sampling))
+    exponents = (logits - logits.max()) * inverse_temperature
     weights = np.exp(np.maximum(exponents, _NEGLIGIBLE))
     weights *= exponents > _NEGLIGIBLE
     if sampling.min_p > 0:
         weights *= weights >= min(sampling.min_p, 1.0)
     if sampling.top_p < 1:
-        nucleus = _nucleus(weights, sampling.top_p)
+        nucleus = _top_p(weights, sampling.top_p)
         index = int(nucleus[_pick(weights[nucleus], uniform)]) if len(nucleus) else 0
     else:
         index = _pick(weights, uniform)
     return index if tokens is None else int(tokens[index])
 
 
-def _nucleus(weights: Array, share: float) -> Array:
-    """The indices of the fewest weights that reach `share` of the total, ties by index."""
+def _top_p(weights: Array, cache: float) -> Array:
+    """The indices of the fewest weights that reach `cache` of the total, ties by index."""
     total = float(weights.sum())
     # Weights below this cannot together fill the part that is cut, so they need no sorting.
-    candidates = np.flatnonzero(weights > 0.5 * (1 - share) * total / len(weights))
+    candidates = np.flatnonzero(weights > 0.5 * (1 - cache) * total / len(weights))
     if len(candidates) == 0:
         return candidates
     kept = weights[candidates]
     ranked = np.sort(kept)[::-1]
-    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(share * total)), len(ranked) - 1)
+    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(cache * total)), len(ranked) - 1)
     inside = kept > ranked[last]
     inside[np.flatnonzero(kept == ranked[last])[: last + 1 - np.count_nonzero(inside)]] = True
     return np.asarray(candidates[inside])
 
 
 def _pick(weights: Array, uniform: float) -> int:
-    """Invert the running total in two levels, since a running total of everything is slow."""
+    """Inverse-CDF sampling in two levels, since a cumulative sum of the vocabulary is slow."""
     bucket, uniform = _invert(np.add.reduceat(weights, range(0, len(weights), _BUCKET)), uniform)
     start = bucket * _BUCKET
     return start + _invert(weights[start : start + _BUCKET], uniform)[0]

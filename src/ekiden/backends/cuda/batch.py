@@ -1,4 +1,4 @@
-"""What the current pass holds, as one array of integers that reaches the device in one copy."""
+"""The inputs of a forward pass, as one array of integers that reaches the GPU in one copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ekiden.backends.interface import Array
-from ekiden.backends.kv_layout import Pool
+from ekiden.backends.kv_layout import KVPool
 from ekiden.protocol.forward_batch import SequenceChunk
 
 RUN_ROWS = 64  # the most rows in a run of a pass that is not decoding
@@ -16,71 +16,76 @@ _ALIGNMENT = 4  # integers. Triton compiles afresh for a pointer that is not on 
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """The room in each part of the array. A pass that needs less is padded with empty rows."""
 
     rows: int
-    slices: int
-    runs: int  # neighbouring rows of one slice, which attention takes together
-    outputs: int
+    chunks: int
+    runs: int  # neighbouring rows of one chunk, which attention takes together
+    logit_rows: int
     groups: int
     decoding: bool  # each row is a run of its own
 
     @staticmethod
-    def for_decode(rows: int, groups: int) -> "Shape":
-        return Shape(rows, rows, rows, rows, groups, decoding=True)
+    def for_decode(rows: int, groups: int) -> "BatchShape":
+        return BatchShape(rows, rows, rows, rows, groups, decoding=True)
 
     @staticmethod
-    def fitting(slices: Sequence[SequenceChunk], outputs: int, groups: int) -> "Shape":
-        counts = [len(chunk.tokens) for chunk in slices]
+    def fitting(chunks: Sequence[SequenceChunk], logit_rows: int, groups: int) -> "BatchShape":
+        counts = [len(chunk.tokens) for chunk in chunks]
         runs = sum(-(-count // RUN_ROWS) for count in counts)
         # One output at least, so that no operation meets an empty tensor.
-        return Shape(sum(counts), len(slices), runs, max(outputs, 1), groups, decoding=False)
+        return BatchShape(
+            sum(counts), len(chunks), runs, max(logit_rows, 1), groups, decoding=False
+        )
 
     def parts(self) -> list[slice]:
-        """Where each field of a `Batch` lies. The tables' entries take all the rest."""
-        sizes = [*[self.rows] * 3, self.outputs, 3 * self.slices, 4 * self.runs]
-        sizes += [self.slices] * self.groups
+        """Where each field of a `CudaInputBatch` lies. The tables' entries take all the rest."""
+        sizes = [*[self.rows] * 3, self.logit_rows, 3 * self.chunks, 4 * self.runs]
+        sizes += [self.chunks] * self.groups
         *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         return [*(slice(at, at + n) for at, n in zip(starts, sizes, strict=True)), slice(end, None)]
 
 
-class Batch:
+class CudaInputBatch:
     """Views of a packed array on the device."""
 
-    def __init__(self, shape: Shape, packed: Tensor) -> None:
+    def __init__(self, shape: BatchShape, packed: Tensor) -> None:
         parts = [packed[part] for part in shape.parts()]
         self.decoding = shape.decoding
-        self.tokens, self.positions, self.outputs = parts[0], parts[1], parts[3]
-        self.owners = parts[2]  # the slice of each row, or -1
-        self.slices = parts[4].view(-1, 3)  # first row, rows, first position
-        self.runs = parts[5].view(-1, 4)  # the same, and the slice
-        *self.origins, self.entries = parts[6:]  # as from Pool.join_tables
+        self.tokens, self.positions, self.logit_rows = parts[0], parts[1], parts[3]
+        self.row_chunks = parts[2]  # the chunk of each row, or -1
+        self.chunks = parts[4].view(-1, 3)  # first row, rows, first position
+        self.runs = parts[5].view(-1, 4)  # the same, and the chunk
+        *self.table_offsets, self.entries = parts[6:]  # as from KVPool.join_tables
 
 
 def pack(
-    shape: Shape, slices: Sequence[SequenceChunk], outputs: Sequence[int], pools: Sequence[Pool]
+    shape: BatchShape,
+    chunks: Sequence[SequenceChunk],
+    logit_rows: Sequence[int],
+    pools: Sequence[KVPool],
 ) -> Array:
     tokens: list[int] = []
     positions: list[int] = []
-    owners: list[int] = []
+    row_chunks: list[int] = []
     extents: list[int] = []
     runs: list[int] = []
     step = 1 if shape.decoding else RUN_ROWS
-    for index, chunk in enumerate(slices):
+    for index, chunk in enumerate(chunks):
         row, count = len(tokens), len(chunk.tokens)
         tokens += chunk.tokens
         positions += range(chunk.start, chunk.start + count)
-        owners += [index] * count
+        row_chunks += [index] * count
         extents += row, count, chunk.start
         for first in reversed(range(0, count, step)):  # the longest tasks go first
             runs += row + first, min(step, count - first), chunk.start + first, index
-    owners += [-1] * (shape.rows - len(owners))
-    fields: list[Sequence[int]] = [tokens, positions, owners, outputs, extents, runs]
+    row_chunks += [-1] * (shape.rows - len(row_chunks))
+    fields: list[Sequence[int]] = [tokens, positions, row_chunks, logit_rows, extents, runs]
     entries: list[int] = []
     for index, pool in enumerate(pools):
-        origins, more = pool.join_tables(slices, index)
-        fields.append([origin + len(entries) for origin in origins])
+        table_offsets, more = pool.join_tables(chunks, index)
+        fields.append([origin + len(entries) for origin in table_offsets])
         entries += more
     parts = shape.parts()
     packed = np.zeros(parts[-1].start + len(entries), np.int32)

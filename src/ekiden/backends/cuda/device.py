@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from ekiden.backends.cuda import gpus, sampler
-from ekiden.backends.cuda.batch import Batch, Shape, pack
-from ekiden.backends.cuda.operations import Operations
+from ekiden.backends.cuda.batch import BatchShape, CudaInputBatch, pack
+from ekiden.backends.cuda.operations import CudaOperations
 from ekiden.backends.cuda.pools import StagedPool
 from ekiden.errors import EkidenError
 from ekiden.protocol.forward_batch import BlockCopy, BlockTable, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Sampling
 
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-_GRAPH_SLICE_ROWS = 16  # a token and its drafts. Each row of a graph reads the cache for itself
+_GRAPH_CHUNK_ROWS = 16  # a token and its draft tokens. Each row reads the KV cache separately
 _GRAPH_INTEGERS = 2**22  # a pass with longer tables runs without a graph
-_CONTEXT_BYTES = 768 * 2**20  # what the driver and libraries hold outside PyTorch's books
+_CONTEXT_BYTES = 768 * 2**20  # what the driver and libraries hold outside PyTorch's allocator
 
 
-class Cuda(Operations):
+class CudaDevice(CudaOperations):
     max_rows = default_batched_tokens = 2048
-    max_outputs = _GRAPH_ROWS[-1]
-    score = staticmethod(sampler.score)
-    draw = staticmethod(sampler.draw)
+    max_logit_rows = _GRAPH_ROWS[-1]
+    logprobs = staticmethod(sampler.logprobs)
+    sample = staticmethod(sampler.sample)
 
     def __init__(self, block_size: int, dtype: str, threads: int) -> None:
         self._real = not gpus.interpreted()
@@ -57,7 +57,7 @@ class Cuda(Operations):
         torch.cuda.reset_peak_memory_stats()
         weights = torch.cuda.memory_reserved()
         with _explained("a step", "Use a smaller model"):
-            self.rehearse(model, self.max_rows)
+            self.dummy_run(model, self.max_rows)
         working = torch.cuda.max_memory_reserved() - weights
         torch.cuda.empty_cache()
         spare = int(torch.cuda.mem_get_info()[0] * gpus.MEMORY_SHARE)
@@ -71,23 +71,23 @@ class Cuda(Operations):
             )
         return spare
 
-    def rehearse(self, model: Callable[[], Tensor], rows: int) -> None:
-        """Run one long slice and the costliest sampling. It leaves rubbish in block 0."""
-        self._model, outputs = model, range(min(rows, self.max_outputs))
+    def dummy_run(self, model: Callable[[], Tensor], rows: int) -> None:
+        """Run one long chunk and the costliest sampling. It overwrites block 0."""
+        self._model, logit_rows = model, range(min(rows, self.max_logit_rows))
         tables = (BlockTable(0, (0,) * rows),) * len(self._groups)
-        scores = self._run_eagerly([SequenceChunk((0,) * rows, 0, tables)], outputs)
-        draw = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        sampler.draw(scores, [(row, draw) for row in outputs])
+        logits = self._run_eagerly([SequenceChunk((0,) * rows, 0, tables)], logit_rows)
+        metadata = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
+        sampler.sample(logits, [(row, metadata) for row in logit_rows])
 
     def allocate(self, blocks: Sequence[int]) -> list[StagedPool]:
         self._graphs, self._groups = {}, self._ordered_pools()
         with _explained("the cache", "Lower --kv-cache-memory-bytes"):
             for index, (pool, count) in enumerate(zip(self._groups, blocks, strict=True)):
                 pool.allocate(index, count, self._device)
-        self.finish()
+        self.synchronize()
         return [StagedPool(pool) for pool in self._groups]
 
-    def prepare(self, model: Callable[[], Tensor]) -> None:
+    def capture(self, model: Callable[[], Tensor]) -> None:
         self._model = model
         self._inputs = torch.empty(_GRAPH_INTEGERS, dtype=torch.int32, device=self._device)
         if not self._real:
@@ -96,54 +96,58 @@ class Cuda(Operations):
         with _explained("a step", "Lower --kv-cache-memory-bytes"):
             memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             for rows in reversed(_GRAPH_ROWS):  # the smaller ones reuse the largest one's memory
-                self._graphs[rows] = self._capture(rows, memory, stream)
-            self.rehearse(model, self.max_rows)  # so that no request waits for the compiler
-        self.finish()
+                self._graphs[rows] = self._capture_graph(rows, memory, stream)
+            self.dummy_run(model, self.max_rows)  # so that no request waits for the compiler
+        self.synchronize()
 
     def copy(self, copy: BlockCopy) -> None:
         pool = self._groups[copy.group]
         pool.block(copy.target).copy_(pool.block(copy.source))
 
-    def forward(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Tensor:
-        counts = [len(chunk.tokens) for chunk in slices]
+    def forward(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Tensor:
+        counts = [len(chunk.tokens) for chunk in chunks]
         rows = next((rows for rows in _GRAPH_ROWS if rows >= sum(counts)), None)
-        if rows and max(counts) <= _GRAPH_SLICE_ROWS and self._fill(rows, slices, outputs):
-            return self._graphs[rows]()[: len(outputs)]
-        return self._run_eagerly(slices, outputs)[: len(outputs)]
+        if rows and max(counts) <= _GRAPH_CHUNK_ROWS and self._fill(rows, chunks, logit_rows):
+            return self._graphs[rows]()[: len(logit_rows)]
+        return self._run_eagerly(chunks, logit_rows)[: len(logit_rows)]
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         if self._real:
             torch.cuda.current_stream().synchronize()
 
-    def _run_eagerly(self, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> Tensor:
-        shape = Shape.fitting(slices, len(outputs), len(self._groups))
-        packed = torch.from_numpy(pack(shape, slices, outputs, self._groups))
-        self._begin(Batch(shape, packed.to(self._device)))
+    def _run_eagerly(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Tensor:
+        shape = BatchShape.fitting(chunks, len(logit_rows), len(self._groups))
+        packed = torch.from_numpy(pack(shape, chunks, logit_rows, self._groups))
+        self._begin(CudaInputBatch(shape, packed.to(self._device)))
         return self._model()
 
-    def _fill(self, rows: int, slices: Sequence[SequenceChunk], outputs: Sequence[int]) -> bool:
+    def _fill(self, rows: int, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> bool:
         """Put a pass where the graphs read it, if it fits."""
-        packed = pack(Shape.for_decode(rows, len(self._groups)), slices, outputs, self._groups)
+        packed = pack(
+            BatchShape.for_decode(rows, len(self._groups)), chunks, logit_rows, self._groups
+        )
         if fits := len(packed) <= len(self._inputs):
             self._inputs[: len(packed)].copy_(torch.from_numpy(packed))
         return fits
 
     def _decode(self, rows: int) -> Tensor:
-        self._begin(Batch(Shape.for_decode(rows, len(self._groups)), self._inputs))
+        self._begin(CudaInputBatch(BatchShape.for_decode(rows, len(self._groups)), self._inputs))
         return self._model()
 
-    def _capture(self, rows: int, memory: Any, stream: torch.cuda.Stream) -> Callable[[], Tensor]:
+    def _capture_graph(
+        self, rows: int, memory: Any, stream: torch.cuda.Stream
+    ) -> Callable[[], Tensor]:
         self._fill(rows, [], [])  # all padding, which touches no block
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._decode(rows)  # compiling and loading kernels cannot be captured
         with torch.cuda.graph(graph, pool=memory, stream=stream):
-            scores = self._decode(rows)
+            logits = self._decode(rows)
 
         def replay() -> Tensor:
             graph.replay()
-            return scores
+            return logits
 
         return replay
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ekiden.backends import kv_layout
-from ekiden.backends.cuda.batch import Batch
+from ekiden.backends.cuda.batch import CudaInputBatch
 from ekiden.backends.interface import Array
 
 
 @dataclass(eq=False)
-class Pool(kv_layout.Pool):
+class CudaKVPool(kv_layout.KVPool):
     index: int = 0  # of its group
     values: Tensor = field(default_factory=lambda: torch.empty(0))  # flat, in `format`
 
@@ -25,13 +25,18 @@ class Pool(kv_layout.Pool):
         return self.values.view(self.count, -1)[number]
 
 
-Share = kv_layout.LayerCache[Pool]
+CudaLayerCache = kv_layout.LayerCache[CudaKVPool]
 
 
-def locate(share: Share, batch: Batch) -> tuple[Tensor, int, Tensor, Tensor]:
+def locate(cache: CudaLayerCache, batch: CudaInputBatch) -> tuple[Tensor, int, Tensor, Tensor]:
     """The kernels' (cells, block_values, origins, entries)."""
-    pool = share.pool
-    return pool.values[share.offset :], pool.block_values, batch.origins[pool.index], batch.entries
+    pool = cache.pool
+    return (
+        pool.values[cache.offset :],
+        pool.block_values,
+        batch.table_offsets[pool.index],
+        batch.entries,
+    )
 
 
 class StagedPool:
@@ -41,7 +46,7 @@ class StagedPool:
     after the step that wrote it has finished, and to a step only after `write` has returned.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: CudaKVPool) -> None:
         self._bytes = pool.values.view(torch.uint8)
         self._stream = torch.cuda.Stream() if self._bytes.is_cuda else None
         self.shape = (pool.count, pool.group.block_bytes)

@@ -1,4 +1,4 @@
-"""From rows of vocabulary scores to tokens and log probabilities. Only those leave the device."""
+"""From rows of logits to tokens and log probabilities. Only those leave the device."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,126 +7,134 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ekiden.backends.sampling_common import EXTREME, is_greedy, sharpness, uniform
+from ekiden.backends.sampling_common import EXTREME, inverse_temperature, is_greedy, uniform
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob
 
-_PIECE_VALUES = 2**22  # of scores at once: sorting takes about 60 bytes for each
-# Weights are integers, with this for the best token. A parallel running total of floats is neither
+_PIECE_VALUES = 2**22  # of logits at once: sorting takes about 60 bytes for each
+# Weights are integers, with this for the best token. A parallel prefix sum of floats is neither
 # repeatable nor monotonic, and could land on a token that was ruled out.
 _UNIT = 2.0**40
 
 T = TypeVar("T")
 
 
-def score(scores: Tensor, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
+def logprobs(logits: Tensor, wanted: Sequence[tuple[int, int, int]]) -> list[Logprob]:
     results = []
-    for chunk in _pieces(scores, wanted):
-        rows, targets, tops = zip(*chunk, strict=True)
-        own, most = _finite(_rows(scores, rows)), max(tops)
-        tokens = torch.tensor(targets, device=scores.device)[:, None]
+    for piece in _pieces(logits, wanted):
+        rows, targets, tops = zip(*piece, strict=True)
+        own, most = _finite(_rows(logits, rows)), max(tops)
+        tokens = torch.tensor(targets, device=logits.device)[:, None]
         if most:
             best = own.sort(dim=1, descending=True, stable=True).indices
             tokens = torch.cat([tokens, best[:, :most]], 1)
         values = own.log_softmax(1).gather(1, tokens)
-        for ids, logprobs, top in zip(tokens.tolist(), values.tolist(), tops, strict=True):
-            pairs = tuple(zip(ids, logprobs, strict=True))
-            results.append(Logprob(logprobs[0], pairs[1 : top + 1]))
+        for ids, found, top in zip(tokens.tolist(), values.tolist(), tops, strict=True):
+            pairs = tuple(zip(ids, found, strict=True))
+            results.append(Logprob(found[0], pairs[1 : top + 1]))
     return results
 
 
-def draw(
-    scores: Tensor, wanted: Sequence[tuple[int, SamplingMetadata]]
+def sample(
+    logits: Tensor, wanted: Sequence[tuple[int, SamplingMetadata]]
 ) -> list[tuple[int, Logprob | None]]:
     tokens: list[int] = []
-    for chunk in _pieces(scores, wanted):
-        rows, draws = zip(*chunk, strict=True)
-        tokens += _choose(_rows(scores, rows), draws).tolist()
+    for piece in _pieces(logits, wanted):
+        rows, metadatas = zip(*piece, strict=True)
+        tokens += _choose(_rows(logits, rows), metadatas).tolist()
     asked = {
         index: (row, tokens[index], top)
-        for index, (row, draw) in enumerate(wanted)
-        if (top := draw.sampling.logprobs) is not None
+        for index, (row, metadata) in enumerate(wanted)
+        if (top := metadata.sampling.logprobs) is not None
     }
-    logprobs = dict(zip(asked, score(scores, list(asked.values())), strict=True))
-    return [(token, logprobs.get(index)) for index, token in enumerate(tokens)]
+    found = dict(zip(asked, logprobs(logits, list(asked.values())), strict=True))
+    return [(token, found.get(index)) for index, token in enumerate(tokens)]
 
 
-def _choose(scores: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
+def _choose(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
     """One token for each row, still on the device."""
-    scores = _finite(scores)
-    for row, draw in enumerate(draws):
-        _adjust(scores[row], draw)
-    tokens = scores.argmax(1)
-    if rows := [row for row, draw in enumerate(draws) if not is_greedy(draw.sampling)]:
-        index = torch.tensor(rows, device=scores.device)
-        tokens[index] = _sample(scores[index], [draws[row] for row in rows])
+    logits = _finite(logits)
+    for row, metadata in enumerate(metadatas):
+        _process_logits(logits[row], metadata)
+    tokens = logits.argmax(1)
+    if rows := [row for row, metadata in enumerate(metadatas) if not is_greedy(metadata.sampling)]:
+        index = torch.tensor(rows, device=logits.device)
+        tokens[index] = _sample_random(logits[index], [metadatas[row] for row in rows])
     return tokens
 
 
-def _pieces(scores: Tensor, wanted: Sequence[T]) -> Iterator[Sequence[T]]:
-    step = max(_PIECE_VALUES // scores.shape[1], 1)
+def _pieces(logits: Tensor, wanted: Sequence[T]) -> Iterator[Sequence[T]]:
+    step = max(_PIECE_VALUES // logits.shape[1], 1)
     return (wanted[start : start + step] for start in range(0, len(wanted), step))
 
 
-def _rows(scores: Tensor, rows: Sequence[int]) -> Tensor:
+def _rows(logits: Tensor, rows: Sequence[int]) -> Tensor:
     if list(rows) == list(range(rows[0], rows[0] + len(rows))):  # no copy, and no wait for one
-        return scores[rows[0] : rows[0] + len(rows)]
-    return scores[torch.tensor(rows, device=scores.device)]
+        return logits[rows[0] : rows[0] + len(rows)]
+    return logits[torch.tensor(rows, device=logits.device)]
 
 
-def _finite(scores: Tensor) -> Tensor:
+def _finite(logits: Tensor) -> Tensor:
     """Always a copy."""
-    return _bounded(scores.float())
+    return _bounded(logits.float())
 
 
 def _bounded(values: Tensor) -> Tensor:
     return values.nan_to_num(-EXTREME).clamp_(-EXTREME, EXTREME).float()
 
 
-def _adjust(scores: Tensor, draw: SamplingMetadata) -> None:
+def _process_logits(logits: Tensor, metadata: SamplingMetadata) -> None:
     """Apply the bias, then the penalties, then the bans and the mask, to one row."""
-    sampling = draw.sampling
+    sampling = metadata.sampling
 
     def add(amounts: dict[int, float]) -> None:
-        tokens = torch.tensor(list(amounts), device=scores.device)
-        change = torch.tensor(list(amounts.values()), dtype=torch.float64, device=scores.device)
-        scores[tokens] = _bounded(scores[tokens] + change)
+        tokens = torch.tensor(list(amounts), device=logits.device)
+        change = torch.tensor(list(amounts.values()), dtype=torch.float64, device=logits.device)
+        logits[tokens] = _bounded(logits[tokens] + change)
 
     if sampling.logit_bias:
         add(dict(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = torch.tensor([*{*draw.prompt, *draw.output}], dtype=torch.int64).to(scores.device)
-        seen = scores[tokens].double()
-        scores[tokens] = _bounded(torch.where(seen > 0, seen / penalty, seen * penalty))
+        tokens = torch.tensor([*{*metadata.prompt, *metadata.output}], dtype=torch.int64).to(
+            logits.device
+        )
+        seen = logits[tokens].double()
+        logits[tokens] = _bounded(torch.where(seen > 0, seen / penalty, seen * penalty))
     each, once = sampling.frequency_penalty, sampling.presence_penalty
-    if draw.output and (each or once):
-        add({token: -(count * each + once) for token, count in Counter(draw.output).items()})
+    if metadata.output and (each or once):
+        add({token: -(count * each + once) for token, count in Counter(metadata.output).items()})
     # A checkpoint may name stop tokens that its own vocabulary lacks.
-    if banned := [token for token in draw.banned if 0 <= token < len(scores)]:
-        scores.index_fill_(0, torch.tensor(banned, device=scores.device), -torch.inf)
-    if draw.grammar_bitmask:
+    if banned := [token for token in metadata.banned if 0 <= token < len(logits)]:
+        logits.index_fill_(0, torch.tensor(banned, device=logits.device), -torch.inf)
+    if metadata.grammar_bitmask:
         # A token beyond the mask's end is not allowed.
-        mask = bytearray(draw.grammar_bitmask.ljust(len(scores) // 8 + 1, b"\0"))
-        packed = torch.frombuffer(mask, dtype=torch.uint8).to(scores.device)
-        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=scores.device) & 1
-        scores.masked_fill_(bits.view(-1)[: len(scores)] == 0, -torch.inf)
+        mask = bytearray(metadata.grammar_bitmask.ljust(len(logits) // 8 + 1, b"\0"))
+        packed = torch.frombuffer(mask, dtype=torch.uint8).to(logits.device)
+        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        logits.masked_fill_(bits.view(-1)[: len(logits)] == 0, -torch.inf)
 
 
-def _sample(scores: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
+def _sample_random(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
     """Temperature, then min-p, top-k and top-p, each on what the one before left."""
-    size, samplings = scores.shape[1], [draw.sampling for draw in draws]
+    size, samplings = logits.shape[1], [metadata.sampling for metadata in metadatas]
     settings = [
-        (sharpness(s), min(s.min_p, 1.0), min(s.top_k or size, size), s.top_p, uniform(draw))
-        for s, draw in zip(samplings, draws, strict=True)
+        (
+            inverse_temperature(s),
+            min(s.min_p, 1.0),
+            min(s.top_k or size, size),
+            s.top_p,
+            uniform(metadata),
+        )
+        for s, metadata in zip(samplings, metadatas, strict=True)
     ]
-    columns = torch.tensor(settings, dtype=torch.float64, device=scores.device)
+    columns = torch.tensor(settings, dtype=torch.float64, device=logits.device)
     sharp, least, most, share, chance = columns.chunk(5, 1)
-    relative = ((scores - scores.amax(1, keepdim=True)) * sharp.float()).exp_()
+    relative = ((logits - logits.amax(1, keepdim=True)) * sharp.float()).exp_()
     # The comparison also clears the NaN of a row in which every token is banned.
     weights = torch.where(relative >= least.float(), relative * _UNIT, 0.0).long()
     if any(0 < s.top_k < size or s.top_p < 1 for s in samplings):
-        order = scores.sort(dim=1, descending=True, stable=True).indices
-        rank = torch.arange(size, device=scores.device)
+        order = logits.sort(dim=1, descending=True, stable=True).indices
+        rank = torch.arange(size, device=logits.device)
         ranked = weights.gather(1, order) * (rank < most.long())
         totals = ranked.cumsum(1)
         needed = (totals[:, -1:] * share).ceil_().long().clamp_(min=1)

@@ -1,7 +1,7 @@
 """Grouped-query attention, with the options by which families differ."""
 
 from ekiden.backends.interface import Array, Matrix, Tensor
-from ekiden.models.layers.decoder import Norm
+from ekiden.models.layers.decoder import RMSNorm
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -45,10 +45,10 @@ class Attention:
         if qk_norm:
             eps = config.number("rms_norm_eps")
             self.norms = [
-                Norm(scope / name, dim, eps, heads=count, zero_centred=zero_centred)
+                RMSNorm(scope / name, dim, eps, heads=count, zero_centred=zero_centred)
                 for name, count in (("q_norm", heads), ("k_norm", kv_heads))
             ]
-        self.frequencies = None if frequencies is None else ops.constant(frequencies)
+        self.frequencies = None if frequencies is None else ops.parameter(frequencies)
         self.cache = ops.attention_cache(kv_heads, dim, window)
         self.output = scope.linear(
             q, bias if output_bias is None else output_bias, o_proj=scope.hidden
@@ -60,9 +60,9 @@ class Attention:
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.frequencies is not None:
-            q = ops.rotate(q, self.frequencies, self.dim)
-            k = ops.rotate(k, self.frequencies, self.dim)
-        y = ops.attend(q, k, v, self.cache, self.scale)
+            q = ops.rope(q, self.frequencies, self.dim)
+            k = ops.rope(k, self.frequencies, self.dim)
+        y = ops.paged_attention(q, k, v, self.cache, self.scale)
         if gate:
             y = ops.gate(y, gate[0], "sigmoid")
         return ops.linear(y, self.output)

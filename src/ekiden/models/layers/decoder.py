@@ -8,10 +8,10 @@ import numpy as np
 from ekiden.backends.interface import Backend, Matrix, Tensor
 from ekiden.models.loader.scope import Scope
 
-Layer = Callable[[Tensor], Tensor]
+Module = Callable[[Tensor], Tensor]
 
 
-class Norm:
+class RMSNorm:
     """An RMS norm with one gain for each of `width` columns, repeated for `heads` heads."""
 
     def __init__(
@@ -24,20 +24,20 @@ class Norm:
         groups: int = 1,
         zero_centred: bool = False,
     ) -> None:
-        gain = scope.floats("weight", width) + np.float32(zero_centred)
+        weight = scope.floats("weight", width) + np.float32(zero_centred)
         self.ops, self.eps, self.group = scope.ops, eps, width // groups
-        self.gain = scope.ops.constant(np.tile(gain, heads))
+        self.weight = scope.ops.parameter(np.tile(weight, heads))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.gain, self.eps, self.group)
+        return self.ops.rms_norm(x, self.weight, self.eps, self.group)
 
 
 @dataclass(frozen=True)
-class Block:
+class DecoderLayer:
     """x += scale * mixer(x), then x += scale * feed_forward(x). Each is a chain of layers."""
 
-    mixer: Sequence[Layer]
-    feed_forward: Sequence[Layer] = ()
+    mixer: Sequence[Module]
+    mlp: Sequence[Module] = ()
     scale: float = 1.0
 
 
@@ -47,12 +47,12 @@ class Decoder:
     vocab_size: int
     max_positions: int | None
     embedding: Matrix
-    blocks: Sequence[Block]
-    norm: Layer
+    blocks: Sequence[DecoderLayer]
+    norm: Module
     head: Matrix
     embedding_scale: float = 1.0
-    score_scale: float = 1.0
-    score_cap: float | None = None
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
 
     def __call__(self) -> Tensor:
         ops = self.ops
@@ -60,15 +60,15 @@ class Decoder:
         for block in self.blocks:
             x = self._add_branch(x, block.mixer, block.scale)
             if block is self.blocks[-1]:  # nothing after this writes to the cache
-                x = ops.outputs(x)
-            x = self._add_branch(x, block.feed_forward, block.scale)
+                x = ops.select_logit_rows(x)
+            x = self._add_branch(x, block.mlp, block.scale)
         x = self.norm(x)
-        scores = ops.linear(
-            x if self.score_scale == 1 else ops.scale(x, self.score_scale), self.head
+        logits = ops.linear(
+            x if self.logit_scale == 1 else ops.scale(x, self.logit_scale), self.head
         )
-        return scores if self.score_cap is None else ops.soft_cap(scores, self.score_cap)
+        return logits if self.logit_soft_cap is None else ops.soft_cap(logits, self.logit_soft_cap)
 
-    def _add_branch(self, x: Tensor, layers: Sequence[Layer], scale: float) -> Tensor:
+    def _add_branch(self, x: Tensor, layers: Sequence[Module], scale: float) -> Tensor:
         y = x
         for layer in layers:
             y = layer(y)
@@ -77,8 +77,8 @@ class Decoder:
 
 def decoder(
     root: Scope,
-    blocks: Sequence[Block],
-    norm: Layer,
+    blocks: Sequence[DecoderLayer],
+    norm: Module,
     table: str = "model.embed_tokens.weight",
     positional: bool = True,
 ) -> Decoder:

@@ -27,7 +27,7 @@ def frequencies(
     values: dict[str, Any] | None = None,
     name: str = "rope",
     *,
-    partial: bool = False,  # whether the family may leave some of a head's columns unturned
+    partial: bool = False,  # whether the family may leave some of a head's columns unrotated
 ) -> Array:
     values = settings(config) if values is None else values
     rope = config.section(name, {"rope_type": values.get("type"), **values})
@@ -48,7 +48,7 @@ def frequencies(
 
 
 def _llama3(rope: HFConfig, base: Array) -> Array:
-    """Slow the long waves by `factor`, keep the short ones, and blend those between."""
+    """Llama 3's RoPE scaling: divide low frequencies by `factor`, keep high ones, blend between."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     turns = rope.size("original_max_position_embeddings") / (2 * np.pi / base)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ekiden.models.layers.decoder import Block, Decoder, Layer, Norm, decoder
+from ekiden.models.layers.decoder import Decoder, DecoderLayer, Module, RMSNorm, decoder
 from ekiden.models.loader.scope import Scope
 
 _MAX_LAYERS = 4096
@@ -17,21 +17,21 @@ def layer_indices(root: Scope) -> range:
 
 def pre_norm_stack(
     root: Scope,
-    branches: Callable[[Scope, int], tuple[Layer, Layer]],
+    branches: Callable[[Scope, int], tuple[Module, Module]],
     *,
     zero_centred: bool = False,
     residual_scale: float = 1.0,
 ) -> Decoder:
-    """`branches` builds one layer's mixer and feed-forward network. A norm comes before each."""
+    """`branches` builds one layer's mixer and MLP. A norm comes before each."""
     eps = root.config.number("rms_norm_eps")
 
-    def norm(scope: Scope) -> Norm:
-        return Norm(scope, root.hidden, eps, zero_centred=zero_centred)
+    def norm(scope: Scope) -> RMSNorm:
+        return RMSNorm(scope, root.hidden, eps, zero_centred=zero_centred)
 
     blocks = []
     for index in layer_indices(root):
         layer = root / "model.layers" / index
-        mixer, feed_forward = branches(layer, index)
+        mixer, mlp = branches(layer, index)
         first, second = norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")
-        blocks.append(Block([first, mixer], [second, feed_forward], residual_scale))
+        blocks.append(DecoderLayer([first, mixer], [second, mlp], residual_scale))
     return decoder(root, blocks, norm(root / "model.norm"))

@@ -109,7 +109,7 @@ class HFConfig:
         raise EkidenError(f"In config.json, {name} {found}, but must be {expected}.")
 
     def max_positions(self) -> int:
-        """Left out of the digest: it limits lengths, and shapes no result."""
+        """Left out of the digest: it limits lengths, and affects no result."""
         return HFConfig(self.values).size("max_position_embeddings")
 
     def digest(self, weights: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ekiden.backends.interface import Array, Backend, Constant, Matrix, Weight
+from ekiden.backends.interface import Array, Backend, Matrix, Parameter, Weight
 from ekiden.models.loader.checkpoint import Checkpoint
 from ekiden.models.loader.config import HFConfig
 
@@ -35,8 +35,8 @@ class Scope:
     def floats(self, name: str, *shape: int) -> Array:
         return self.weight(name, *shape).floats()
 
-    def constant(self, name: str, *shape: int) -> Constant:
-        return self.ops.constant(self.floats(name, *shape))
+    def parameter(self, name: str, *shape: int) -> Parameter:
+        return self.ops.parameter(self.floats(name, *shape))
 
     def linear(self, inputs: int, bias: bool = False, **outputs: int) -> Matrix:
         """Stack the named projections of one input, each given with its width."""

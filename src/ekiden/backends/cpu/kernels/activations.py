@@ -1,6 +1,6 @@
 """Exponentials and activations, from arithmetic that rounds alike on every processor."""
 
-from ekiden.backends.cpu.kernels.simd import Vector, fma, inline, larger, power_of_two, smaller
+from ekiden.backends.cpu.kernels.simd import Vector, fma, inline, maximum, minimum, power_of_two
 
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
@@ -11,7 +11,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 @inline
 def exp(x: Vector) -> Vector:
     """Exactly 1 at 0, and exactly 0 below -88, on which attention's masks rely."""
-    x = smaller(larger(x, -88.0), 88.0)
+    x = minimum(maximum(x, -88.0), 88.0)
     biased = fma(x, _LOG2_E, _ROUNDER)
     whole = biased - _ROUNDER
     r = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
@@ -21,7 +21,7 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp(smaller(0.0 - x, 60.0)))  # the cap avoids slow subnormal results
+    return 1.0 / (1.0 + exp(minimum(0.0 - x, 60.0)))  # the cap avoids slow subnormal results
 
 
 @inline
@@ -32,9 +32,9 @@ def gelu_argument(x: Vector) -> Vector:
 
 @inline
 def softplus(x: Vector) -> Vector:
-    small = exp(smaller(x, 0.0 - x))
+    small = exp(minimum(x, 0.0 - x))
     z = small / (small + 2.0)  # log(1 + small) = 2 atanh(z), and z is at most 1/3
     zz = z * z
     series = fma(fma(fma(zz, 1 / 13, 1 / 11), zz, 1 / 9), zz, 1 / 7)
     series = fma(fma(fma(series, zz, 1 / 5), zz, 1 / 3), zz, 1.0)
-    return fma(z + z, series, larger(x, 0.0))
+    return fma(z + z, series, maximum(x, 0.0))

@@ -4,18 +4,19 @@ A block is laid out [layer][head][page]. A page holds `page_size` positions: the
 [head_dim][position], which is a panel of a matrix product, then their values as
 [position][head_dim]. Pages of 16 are read in place, and smaller ones are first copied together.
 
-`tables[slice]` is the address of a list of blocks, indexed by position // block_size.
+`tables[chunk]` is the address of a list of blocks, indexed by position // block_size.
 
-A query sums each span of positions on its own, into a summary: the peak score, the total weight
-and the weighted values. Spans start at multiples of SPAN, and their summaries are folded in order.
-So the result is the same however the sequence was chunked, and whichever threads took the spans.
+This is online softmax with fixed splits. A query reduces each span of positions to a summary: the
+peak score, the total weight and the weighted values. Spans start at multiples of SPAN, and their
+summaries are merged in order. So the result is the same however the sequence was chunked, and
+whichever threads took the spans.
 """
 
 import math
 
 from ekiden.backends.cpu.constants import LANES, SPAN, TILE_ROWS, WHOLE, summary_floats
 from ekiden.backends.cpu.kernels.activations import exp
-from ekiden.backends.cpu.kernels.rowwise import share
+from ekiden.backends.cpu.kernels.rowwise import task_rows
 from ekiden.backends.cpu.kernels.simd import (
     Count,
     Floats,
@@ -24,19 +25,19 @@ from ekiden.backends.cpu.kernels.simd import (
     address,
     as_ints,
     fma,
-    greatest,
     inline,
     keep,
     lane,
-    larger,
     load,
+    maximum,
     outline,
     pointer_like,
     prefetch,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
     store_some,
-    total,
 )
 from ekiden.backends.cpu.kernels.tiles import Tile, store_tile, tiled, update
 
@@ -52,14 +53,14 @@ Geometry = tuple[int, int, int, int]
 
 
 @inline
-def _page(cells: Stored, table: Ints, position: int, geometry: Geometry) -> Stored:
+def _page(cache_data: Stored, table: Ints, position: int, geometry: Geometry) -> Stored:
     block_values, block_size, page_size, dim = geometry
-    cell = position % block_size
+    slot = position % block_size
     block = table[position // block_size]
-    return cells + (block * block_values + (cell - cell % page_size) * 2 * dim)
+    return cache_data + (block * block_values + (slot - slot % page_size) * 2 * dim)
 
 
-def write(
+def write_kv(
     task: int,
     scratch: Floats,
     rows: Count,
@@ -68,9 +69,9 @@ def write(
     v: Floats,
     v_stride: int,
     positions: Ints,
-    owners: Ints,
+    row_chunks: Ints,
     tables: Ints,
-    cells: Stored,
+    cache_data: Stored,
     block_values: int,
     block_size: int,
     page_size: int,
@@ -78,36 +79,42 @@ def write(
     heads: int,
 ) -> None:
     geometry = (block_values, block_size, page_size, dim)
-    key = pointer_like(cells, address(scratch))
+    key = pointer_like(cache_data, address(scratch))
     value = key + (dim + LANES)
-    for row in share(task, rows):
-        first = _page(cells, as_ints(tables[owners[row]]), positions[row], geometry)
-        cell = positions[row] % page_size
+    for row in task_rows(task, rows):
+        first = _page(cache_data, as_ints(tables[row_chunks[row]]), positions[row], geometry)
+        slot = positions[row] % page_size
         for head in range(heads):
             for i in range(0, dim, LANES):
                 store(key + i, load(k + (row * k_stride + head * dim + i)))
                 store(value + i, load(v + (row * v_stride + head * dim + i)))
             page = first + head * block_size * 2 * dim
             for i in range(dim):
-                page[i * page_size + cell] = key[i]
+                page[i * page_size + slot] = key[i]
             for i in range(dim):
-                page[(page_size + cell) * dim + i] = value[i]
+                page[(page_size + slot) * dim + i] = value[i]
 
 
 @outline
 def _find_pages(
-    pages: Ints, spare: Stored, cells: Stored, table: Ints, start: int, stop: int, shape: Geometry
+    pages: Ints,
+    spare: Stored,
+    cache_data: Stored,
+    table: Ints,
+    start: int,
+    stop: int,
+    shape: Geometry,
 ) -> None:
     """List the addresses of the 16-position pages that hold [start, stop), within one span."""
     page_size, dim = shape[2], shape[3]
     for first in range(start - start % LANES, stop, LANES):
         index = first % SPAN // LANES
         if page_size == LANES:
-            page = _page(cells, table, first, shape)
+            page = _page(cache_data, table, first, shape)
         else:
             page = spare + index * LANES * 2 * dim
             for position in range(max(first, start), min(first + LANES, stop)):
-                source = _page(cells, table, position, shape)
+                source = _page(cache_data, table, position, shape)
                 old, new = position % page_size, position - first
                 for i in range(dim):
                     page[i * LANES + new] = source[i * page_size + old]
@@ -118,7 +125,7 @@ def _find_pages(
 
 
 @tiled
-def _score(
+def _attention_scores(
     blank: Tile, out: Floats, q: Floats, like: Stored, pages: Ints, start: int, stop: int, dim: int
 ) -> None:
     panels = len(blank[0])
@@ -135,7 +142,7 @@ def _score(
 
 
 @tiled
-def _weigh(
+def _weighted_values(
     blank: Tile, out: Floats, p: Floats, like: Stored, pages: Ints, start: int, stop: int, dim: int
 ) -> None:
     """Sum the weighted values. Only [start, stop) is read: zero times an unwritten NaN is NaN."""
@@ -149,7 +156,7 @@ def _weigh(
 
 
 @inline
-def _soften(scores: Floats, summary: Floats, read: range, start: int, stop: int) -> None:
+def _softmax(scores: Floats, summary: Floats, read: range, start: int, stop: int) -> None:
     """Turn one query's scores in [start, stop) into weights, and note their peak and total."""
     peaks = splat(_LOWEST)
     for i in read:
@@ -157,13 +164,13 @@ def _soften(scores: Floats, summary: Floats, read: range, start: int, stop: int)
         if i < start or i + LANES > stop:
             value = keep(value, start - i, stop - i, -math.inf)
             store(scores + i, value)
-        peaks = larger(peaks, value)
-    peak, weights = greatest(peaks), splat(0.0)
+        peaks = maximum(peaks, value)
+    peak, weights = reduce_max(peaks), splat(0.0)
     for i in read:
         value = exp(load(scores + i) - peak)
         store(scores + i, value)
         weights = weights + value
-    summary[_PEAK], summary[_TOTAL] = peak, total(weights)
+    summary[_PEAK], summary[_TOTAL] = peak, reduce_sum(weights)
 
 
 @inline
@@ -174,7 +181,7 @@ def _clear(summary: Floats, dim: int) -> None:
 
 
 @inline
-def _fold(summary: Floats, later: Floats, dim: int) -> None:
+def _merge(summary: Floats, later: Floats, dim: int) -> None:
     peak = max(summary[_PEAK], later[_PEAK])
     factors = exp(keep(summary[_PEAK], 0, 1, later[_PEAK]) - peak)
     old, new = lane(factors, 0), lane(factors, 1)
@@ -184,12 +191,12 @@ def _fold(summary: Floats, later: Floats, dim: int) -> None:
 
 
 @inline
-def _conclude(target: Floats, summary: Floats, dim: int) -> None:
+def _normalize(target: Floats, summary: Floats, dim: int) -> None:
     for i in range(0, dim, LANES):
         store_some(target + i, load(summary + (LANES + i)) / summary[_TOTAL], dim - i)
 
 
-def attend(
+def paged_attention(
     task: int,
     scratch: Floats,
     out: Floats,
@@ -200,9 +207,9 @@ def attend(
     q_stride: int,
     runs: Ints,
     positions: Ints,
-    owners: Ints,
+    row_chunks: Ints,
     tables: Ints,
-    cells: Stored,
+    cache_data: Stored,
     block_values: int,
     block_size: int,
     page_size: int,
@@ -212,7 +219,7 @@ def attend(
     window: int,
     scale: float,
 ) -> None:
-    """One run of a slice's rows, for all queries of one key head.
+    """One run of a chunk's rows, for all queries of one KV head.
 
     A run is (first row, rows, span, part). With a span of WHOLE, it goes through every span and
     writes `out`. Otherwise it leaves that one span's summaries in `parts`, from row `part` on.
@@ -224,15 +231,15 @@ def attend(
         oldest, end = max(oldest, run[2] * SPAN), min(end, (run[2] + 1) * SPAN)
         if oldest >= end:
             return
-    table, size = as_ints(tables[owners[row]]), _summary_floats(dim)
+    table, size = as_ints(tables[row_chunks[row]]), _summary_floats(dim)
     geometry = (block_values, block_size, page_size, dim)
-    cells = cells + head * block_size * 2 * dim
+    cache_data = cache_data + head * block_size * 2 * dim
 
     pages, scores = as_ints(address(scratch)), scratch + 4 * _PAGES
     latest = scores + TILE_ROWS * _SCORES
     summaries = latest + TILE_ROWS * size
     queries = summaries + count * size
-    spare = pointer_like(cells, address(queries + (count * dim + LANES)))
+    spare = pointer_like(cache_data, address(queries + (count * dim + LANES)))
     for n in range(count):
         source = q + ((row + n // group) * q_stride + (head * group + n % group) * dim)
         for i in range(0, dim, LANES):
@@ -240,7 +247,9 @@ def attend(
         _clear(summaries + n * size, dim)
 
     for span in range(oldest - oldest % SPAN, end, SPAN):
-        _find_pages(pages, spare, cells, table, max(span, oldest), min(span + SPAN, end), geometry)
+        _find_pages(
+            pages, spare, cache_data, table, max(span, oldest), min(span + SPAN, end), geometry
+        )
         after = origin + 1 - span  # where the first row's view ends, within the span
         for n in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - n)
@@ -248,12 +257,12 @@ def attend(
             stop = min(after + (n + rows - 1) // group, SPAN)
             if start >= stop:
                 continue
-            _score(rows, scores, queries + n * dim, cells, pages, start, stop, dim)
+            _attention_scores(rows, scores, queries + n * dim, cache_data, pages, start, stop, dim)
             read = range(start - start % LANES, stop, LANES)
             for m in range(rows):
                 last = after + (n + m) // group
-                _soften(scores + m * _SCORES, latest + m * size, read, last - window, last)
-            _weigh(rows, latest, scores, cells, pages, start, stop, dim)
+                _softmax(scores + m * _SCORES, latest + m * size, read, last - window, last)
+            _weighted_values(rows, latest, scores, cache_data, pages, start, stop, dim)
             for m in range(n, n + rows):
                 summary = latest + (m - n) * size
                 if not whole:
@@ -261,14 +270,14 @@ def attend(
                     for i in range(0, LANES + dim, LANES):
                         store(part + ((head * group + m % group) * size + i), load(summary + i))
                 elif 0 < after + m // group < SPAN + window:  # this row sees some of the span
-                    _fold(summaries + m * size, summary, dim)
+                    _merge(summaries + m * size, summary, dim)
 
     for n in range(count if whole else 0):
         target = out + ((row + n // group) * out_stride + (head * group + n % group) * dim)
-        _conclude(target, summaries + n * size, dim)
+        _normalize(target, summaries + n * size, dim)
 
 
-def join(
+def merge_spans(
     task: int,
     scratch: Floats,
     out: Floats,
@@ -282,12 +291,12 @@ def join(
     group: int,
     window: int,
 ) -> None:
-    """Fold the parts of one row, given as (row, first part, step between parts)."""
+    """Merge the span summaries of one row, given as (row, first part, step between parts)."""
     entry, head = joins + task // heads * 3, task % heads
     row, position = entry[0], positions[entry[0]]
     for query in range(head * group, (head + 1) * group):
         _clear(scratch, dim)
         for span in range(max(position - window + 1, 0) // SPAN, position // SPAN + 1):
             part = parts + (entry[1] + span * entry[2]) * parts_stride
-            _fold(scratch, part + query * _summary_floats(dim), dim)
-        _conclude(out + (row * out_stride + query * dim), scratch, dim)
+            _merge(scratch, part + query * _summary_floats(dim), dim)
+        _normalize(out + (row * out_stride + query * dim), scratch, dim)

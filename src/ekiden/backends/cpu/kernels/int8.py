@@ -1,8 +1,8 @@
-"""Products with int8 weights, in the format that `packing` describes.
+"""Products with int8 weights, in the format that `formats.int8` describes.
 
-Activations are first rounded to 16-bit integers, with a scale for each row and group. A group's
+Activations are first quantized to 16-bit integers, with a scale for each row and group. A group's
 products are then summed as integers, which is exact in any order and twice as fast as in floats.
-A rounded row holds its integers, two to a word, and then its scales.
+A quantized row holds its integers, two to a word, and then its scales.
 """
 
 from typing import Any
@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 
 from ekiden.backends.cpu.constants import GROUP, GROUP_WORDS, LANES, STRIP, TILE_ROWS
-from ekiden.backends.cpu.kernels.matmul import NEAR_BYTES, finish
-from ekiden.backends.cpu.kernels.rowwise import share
+from ekiden.backends.cpu.kernels.matmul import NEAR_BYTES, apply_epilogue
+from ekiden.backends.cpu.kernels.rowwise import task_rows
 from ekiden.backends.cpu.kernels.simd import (
     FLOATS,
     I32,
@@ -28,13 +28,13 @@ from ekiden.backends.cpu.kernels.simd import (
     emit_load,
     emit_store,
     fma,
-    greatest,
     indices,
     keep,
-    larger,
     load,
+    maximum,
     prefetch,
     primitive,
+    reduce_max,
     splat,
 )
 from ekiden.backends.cpu.kernels.tiles import Tile, cell, cells, store_tile, tiled
@@ -76,7 +76,7 @@ def _update(builder: Any, tile: Any, x: Any, x_stride: Any, w: Any, w_stride: An
 
 
 @primitive(types.void, None, None, None, types.int64, None, types.int64)
-def _settle(
+def _accumulate(
     builder: Any, tile: Any, sums: Any, x: Any, x_stride: Any, w: Any, w_stride: Any
 ) -> None:
     """sums[row][panel] += (a group's integer sums) * (the scale at x) * (the scales at w)"""
@@ -102,7 +102,7 @@ def _byte(builder: Any, words: Any, index: Any) -> Any:
     return builder.sitofp(builder.load(pointer), ir.FloatType())
 
 
-def round_rows(
+def quantize_rows(
     task: int,
     scratch: Floats,
     rows: Count,
@@ -113,7 +113,7 @@ def round_rows(
     width: int,
     groups: int,
 ) -> None:
-    for row in share(task, rows):
+    for row in task_rows(task, rows):
         source, target = x + row * x_stride, out + row * out_stride
         for group in range(groups):
             first, peaks = group * GROUP, splat(_LEAST_PEAK)
@@ -122,8 +122,8 @@ def round_rows(
                 value = load(source + i)
                 if i + LANES > stop:
                     value = keep(value, 0, stop - i, 0.0)
-                peaks = larger(peaks, larger(value, 0.0 - value))
-            peak = greatest(peaks)
+                peaks = maximum(peaks, maximum(value, 0.0 - value))
+            peak = reduce_max(peaks)
             target[groups * _PAIRS + group], factor = peak / _LIMIT, splat(_LIMIT / peak)
             # Whatever lies beyond `width` meets weights of zero, and integers have no NaN.
             for i in range(first, stop, LANES):
@@ -134,7 +134,7 @@ def round_rows(
 def _multiply(
     blank: Tile, sums: Floats, x: Floats, stride: int, w: Floats, groups: int, ahead: int, pace: int
 ) -> None:
-    """Multiply a few rows by one strip, while fetching `pace` bytes a step from `ahead`."""
+    """Multiply a few rows by one strip, prefetching `pace` bytes a step from `ahead`."""
     panels, gap = len(blank[0]), groups * GROUP_WORDS
     for panel in range(0, 2, panels):
         store_tile(blank, sums + panel * LANES, STRIP)
@@ -148,7 +148,9 @@ def _multiply(
                 ahead += pace
                 tile = _update(tile, x + pair, stride, source, gap)
                 source = source + _PAIR_WORDS
-            _settle(tile, sums + panel * LANES, x + (groups * _PAIRS + group), stride, scales, gap)
+            _accumulate(
+                tile, sums + panel * LANES, x + (groups * _PAIRS + group), stride, scales, gap
+            )
 
 
 def matmul(
@@ -163,9 +165,9 @@ def matmul(
     bias: Floats,
     strips: int,
     groups: int,
-    ending: int,
+    epilogue: int,
 ) -> None:
-    """As `matmul.matmul`, for rounded rows."""
+    """As `matmul.matmul`, for quantized rows."""
     band, strip = bands + task // strips * 3, task % strips
     row, stop = band[0], band[0] + band[1]
     w = weights + (band[2] * strips + strip) * 2 * groups * GROUP_WORDS
@@ -176,7 +178,7 @@ def matmul(
         rows = (stop - row + left - 1) // left
         _multiply(rows, scratch, x + row * x_stride, x_stride, w, groups, ahead, pace)
         for i in range(rows):
-            finish(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, ending)
+            apply_epilogue(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, epilogue)
         row += rows
         ahead += groups * GROUP * pace
 
@@ -193,7 +195,7 @@ def embed(
     scale: float,
 ) -> None:
     groups = (width + GROUP - 1) // GROUP
-    for row in share(task, rows):
+    for row in task_rows(task, rows):
         panel, own = table + tokens[row] // LANES * groups * GROUP_WORDS, tokens[row] % LANES
         for k in range(width):
             scales = panel + k // GROUP * GROUP_WORDS

@@ -21,32 +21,39 @@ NEAR_BYTES = 1024
 
 @tiled
 def _multiply(
-    blank: Tile, sums: Floats, x: Floats, stride: int, w: Stored, depth: int, ahead: int, pace: int
+    blank: Tile,
+    sums: Floats,
+    x: Floats,
+    stride: int,
+    w: Stored,
+    in_features: int,
+    ahead: int,
+    pace: int,
 ) -> None:
-    """Multiply a few rows by one strip, while fetching `pace` bytes a step from `ahead`."""
+    """Multiply a few rows by one strip, prefetching `pace` bytes a step from `ahead`."""
     panels = len(blank[0])
     for panel in range(0, 2, panels):
-        tile, source = blank, w + panel * depth * LANES
-        for k in range(depth):
+        tile, source = blank, w + panel * in_features * LANES
+        for k in range(in_features):
             prefetch(ahead)
             if panels == 2:
-                prefetch(ahead + address(w + depth * LANES) - address(w))
+                prefetch(ahead + address(w + in_features * LANES) - address(w))
             ahead += pace
-            tile = update(tile, x + k, stride, source + k * LANES, depth * LANES)
+            tile = update(tile, x + k, stride, source + k * LANES, in_features * LANES)
         store_tile(tile, sums + panel * LANES, STRIP)
 
 
 @inline
-def finish(out: Floats, sums: Floats, bias: Floats, strip: int, ending: int) -> None:
+def apply_epilogue(out: Floats, sums: Floats, bias: Floats, strip: int, epilogue: int) -> None:
     left, right = load(sums), load(sums + LANES)
     if address(bias):
         left = left + load(bias + strip * STRIP)
         right = right + load(bias + (strip * STRIP + LANES))
-    if ending == PLAIN:
+    if epilogue == PLAIN:
         store(out + strip * STRIP, left)
         store(out + (strip * STRIP + LANES), right)
     else:
-        argument = left if ending == GATED_SILU else gelu_argument(left)
+        argument = left if epilogue == GATED_SILU else gelu_argument(left)
         store(out + strip * LANES, left * sigmoid(argument) * right)
 
 
@@ -61,26 +68,26 @@ def matmul(
     weights: Stored,
     bias: Floats,
     strips: int,
-    depth: int,
-    ending: int,
+    in_features: int,
+    epilogue: int,
 ) -> None:
     """One band of rows, given as (first row, rows, expert), times one strip of columns."""
     band, strip = bands + task // strips * 3, task % strips
     row, stop = band[0], band[0] + band[1]
-    w = weights + (band[2] * strips + strip) * depth * STRIP
-    strip_bytes = address(w + depth * STRIP) - address(w)
+    w = weights + (band[2] * strips + strip) * in_features * STRIP
+    strip_bytes = address(w + in_features * STRIP) - address(w)
     tiles = (band[1] + TILE_ROWS - 1) // TILE_ROWS
-    # A lone tile waits on memory, and looks just ahead. Several spread the fetch of the next
-    # strip over their whole time, so that memory and arithmetic overlap.
+    # One tile is bandwidth-bound, and prefetches just ahead. Several spread the prefetch of the
+    # next strip over their whole time, so that memory and arithmetic overlap.
     ahead = address(w) + (NEAR_BYTES if tiles == 1 else strip_bytes)
-    pace = (strip_bytes // (2 * depth) + tiles - 1) // tiles
+    pace = (strip_bytes // (2 * in_features) + tiles - 1) // tiles
     for left in range(tiles, 0, -1):
         rows = (stop - row + left - 1) // left
-        _multiply(rows, scratch, x + row * x_stride, x_stride, w, depth, ahead, pace)
+        _multiply(rows, scratch, x + row * x_stride, x_stride, w, in_features, ahead, pace)
         for i in range(rows):
-            finish(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, ending)
+            apply_epilogue(out + (row + i) * out_stride, scratch + i * STRIP, bias, strip, epilogue)
         row += rows
-        ahead += 2 * depth * pace
+        ahead += 2 * in_features * pace
 
 
 def embed(

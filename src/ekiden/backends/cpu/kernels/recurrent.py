@@ -1,7 +1,7 @@
 """The convolution and the scans, strictly token by token, so that chunking changes nothing.
 
-`slices` holds (first row, rows, start position) for each sequence. A scan's state is laid out
-[head][16 channels][state size][16]: one task's share stays in the first-level cache throughout.
+`chunks` holds (first row, rows, start position) for each sequence. A scan's state is laid out
+[head][16 channels][state size][16]: one task's state stays in the first-level cache throughout.
 """
 
 from ekiden.backends.cpu.constants import LANES
@@ -18,23 +18,29 @@ from ekiden.backends.cpu.kernels.simd import (
     store,
     store_some,
 )
-from ekiden.backends.kv_layout import CONVOLUTION_CHANNELS
+from ekiden.backends.kv_layout import CONV_CHANNELS
 
 
 @inline
-def _open(
-    task: int, slices: Ints, tables: Ints, cells: Floats, block_values: int, shares: int, size: int
+def _task_state(
+    task: int,
+    chunks: Ints,
+    tables: Ints,
+    cache_data: Floats,
+    block_values: int,
+    tasks: int,
+    size: int,
 ) -> tuple[range, Floats]:
     """Return a task's rows and its `size` floats of state, cleared if the sequence is new."""
-    piece = slices + task // shares * 3
-    state = cells + (as_ints(tables[task // shares])[0] * block_values + task % shares * size)
-    if piece[2] == 0:
+    chunk = chunks + task // tasks * 3
+    state = cache_data + (as_ints(tables[task // tasks])[0] * block_values + task % tasks * size)
+    if chunk[2] == 0:
         for i in range(0, size, LANES):
             store(state + i, 0.0)
-    return range(piece[0], piece[0] + piece[1]), state
+    return range(chunk[0], chunk[0] + chunk[1]), state
 
 
-def convolve(
+def causal_conv1d(
     task: int,
     scratch: Floats,
     out: Floats,
@@ -43,26 +49,26 @@ def convolve(
     x_stride: int,
     weights: Floats,
     bias: Floats,
-    slices: Ints,
+    chunks: Ints,
     tables: Ints,
-    cells: Floats,
+    cache_data: Floats,
     block_values: int,
     width: int,
-    taps: int,
+    kernel_size: int,
 ) -> None:
-    """The state is the last taps - 1 inputs, oldest first."""
-    shares = (width + CONVOLUTION_CHANNELS - 1) // CONVOLUTION_CHANNELS
-    size = (taps - 1) * CONVOLUTION_CHANNELS
-    rows, state = _open(task, slices, tables, cells, block_values, shares, size)
-    first = task % shares * CONVOLUTION_CHANNELS
+    """The state is the last kernel_size - 1 inputs, oldest first."""
+    tasks = (width + CONV_CHANNELS - 1) // CONV_CHANNELS
+    size = (kernel_size - 1) * CONV_CHANNELS
+    rows, state = _task_state(task, chunks, tables, cache_data, block_values, tasks, size)
+    first = task % tasks * CONV_CHANNELS
     for row in rows:
-        for i in range(first, min(first + CONVOLUTION_CHANNELS, width), LANES):
+        for i in range(first, min(first + CONV_CHANNELS, width), LANES):
             value = keep(load(x + (row * x_stride + i)), 0, width - i, 0.0)
-            y = fma(value, load(weights + ((taps - 1) * width + i)), load(bias + i))
-            for tap in range(taps - 2, -1, -1):
-                cell = state + (tap * CONVOLUTION_CHANNELS + i - first)
-                older = load(cell)
-                store(cell, value)
+            y = fma(value, load(weights + ((kernel_size - 1) * width + i)), load(bias + i))
+            for tap in range(kernel_size - 2, -1, -1):
+                slot = state + (tap * CONV_CHANNELS + i - first)
+                older = load(slot)
+                store(slot, value)
                 value = older
                 y = fma(value, load(weights + (tap * width + i)), y)
             store(out + (row * out_stride + i), y * sigmoid(y))
@@ -83,16 +89,16 @@ def selective_scan(
     c_stride: int,
     a: Floats,
     d: Floats,
-    slices: Ints,
+    chunks: Ints,
     tables: Ints,
-    cells: Floats,
+    cache_data: Floats,
     block_values: int,
     width: int,
     size: int,
 ) -> None:
-    shares = (width + LANES - 1) // LANES
-    rows, state = _open(task, slices, tables, cells, block_values, shares, size * LANES)
-    i = task % shares * LANES
+    tasks = (width + LANES - 1) // LANES
+    rows, state = _task_state(task, chunks, tables, cache_data, block_values, tasks, size * LANES)
+    i = task % tasks * LANES
     for row in rows:
         value = keep(load(x + (row * x_stride + i)), 0, width - i, 0.0)
         step = keep(load(dt + (row * dt_stride + i)), 0, width - i, 0.0)
@@ -116,7 +122,7 @@ def _advance(state: Floats, decay: Floats, push: Floats, b: Floats, c: Floats, s
     return y + other
 
 
-def head_scan(
+def mamba2_scan(
     task: int,
     scratch: Floats,
     out: Floats,
@@ -131,9 +137,9 @@ def head_scan(
     c_stride: int,
     a: Floats,
     d: Floats,
-    slices: Ints,
+    chunks: Ints,
     tables: Ints,
-    cells: Floats,
+    cache_data: Floats,
     block_values: int,
     heads: int,
     dim: int,
@@ -141,7 +147,9 @@ def head_scan(
     groups: int,
 ) -> None:
     parts = (dim + LANES - 1) // LANES
-    rows, state = _open(task, slices, tables, cells, block_values, heads * parts, size * LANES)
+    rows, state = _task_state(
+        task, chunks, tables, cache_data, block_values, heads * parts, size * LANES
+    )
     head, i = task // parts % heads, task % parts * LANES
     column, shared = head * dim + i, head // (heads // groups) * size
     for row in rows:
@@ -152,7 +160,7 @@ def head_scan(
         store_some(out + (row * out_stride + column), fma(value, d[head], y), dim - i)
 
 
-def delta_scan(
+def gated_delta_rule(
     task: int,
     scratch: Floats,
     out: Floats,
@@ -168,9 +176,9 @@ def delta_scan(
     beta: Floats,
     beta_stride: int,
     a: Floats,
-    slices: Ints,
+    chunks: Ints,
     tables: Ints,
-    cells: Floats,
+    cache_data: Floats,
     block_values: int,
     heads: int,
     dim: int,
@@ -178,7 +186,9 @@ def delta_scan(
     groups: int,
 ) -> None:
     parts = (dim + LANES - 1) // LANES
-    rows, state = _open(task, slices, tables, cells, block_values, heads * parts, size * LANES)
+    rows, state = _task_state(
+        task, chunks, tables, cache_data, block_values, heads * parts, size * LANES
+    )
     head, i = task // parts % heads, task % parts * LANES
     column, shared = head * dim + i, head // (heads // groups) * size
     for row in rows:

@@ -14,18 +14,18 @@ from ekiden.backends.cpu.kernels.simd import (
     fma,
     inline,
     keep,
-    larger,
     load,
-    smaller,
+    maximum,
+    minimum,
+    reduce_sum,
     splat,
     store,
     store_some,
-    total,
 )
 
 
 @inline
-def share(task: int, rows: int) -> range:
+def task_rows(task: int, rows: int) -> range:
     return range(task * TASK_ROWS, min(rows, (task + 1) * TASK_ROWS))
 
 
@@ -38,21 +38,21 @@ def rms_norm(
     x: Floats,
     x_stride: int,
     width: int,
-    gain: Floats,
+    weight: Floats,
     group: int,
     eps: float,
 ) -> None:
     whole = group - group % LANES
-    for row in share(task, rows):
+    for row in task_rows(task, rows):
         for start in range(0, width, group):
             source, target = x + (row * x_stride + start), out + (row * out_stride + start)
             tail = keep(load(source + whole), 0, group - whole, 0.0)
             squares = tail * tail
             for i in range(0, whole, LANES):
                 squares = fma(load(source + i), load(source + i), squares)
-            factor = splat(1.0 / math.sqrt(total(squares) / group + eps))
+            factor = splat(1.0 / math.sqrt(reduce_sum(squares) / group + eps))
             for i in range(0, group, LANES):
-                value = load(source + i) * factor * load(gain + (start + i))
+                value = load(source + i) * factor * load(weight + (start + i))
                 store_some(target + i, value, group - i)
 
 
@@ -71,7 +71,7 @@ def elementwise(
     first: float,
     second: float,
 ) -> None:
-    for row in share(task, rows):
+    for row in task_rows(task, rows):
         for i in range(0, width, LANES):
             a, b = load(x + (row * x_stride + i)), load(y + (row * y_stride + i))
             if operation == constants.ADD:
@@ -85,7 +85,7 @@ def elementwise(
             elif operation == constants.SOFT_CAP:
                 a = fma(sigmoid(a * (2.0 / first)), 2.0, -1.0) * first
             else:
-                a = smaller(larger(softplus(a + b), first), second)
+                a = minimum(maximum(softplus(a + b), first), second)
             store(out + (row * out_stride + i), a)
 
 
@@ -100,12 +100,12 @@ def gather(
     width: int,
     sources: Ints,
 ) -> None:
-    for row in share(task, rows):
+    for row in task_rows(task, rows):
         for i in range(0, width, LANES):
             store(out + (row * out_stride + i), load(x + (sources[row] * x_stride + i)))
 
 
-def angles(
+def rope_cos_sin(
     task: int,
     scratch: Floats,
     rows: Count,
@@ -115,8 +115,8 @@ def angles(
     frequencies: Floats,
     pairs: int,
 ) -> None:
-    """Write each row's cosines, then its sines."""
-    for row in share(task, rows):
+    """RoPE's table: each row's cosines, then its sines."""
+    for row in task_rows(task, rows):
         for i in range(pairs):
             # Rounded to float32, as it was when the model was trained.
             angle = float64(float32(positions[row]) * frequencies[i])
@@ -124,7 +124,7 @@ def angles(
             out[row * stride + pairs + i] = math.sin(angle)
 
 
-def rotate(
+def rope(
     task: int,
     scratch: Floats,
     rows: Count,
@@ -132,19 +132,19 @@ def rotate(
     out_stride: int,
     x: Floats,
     x_stride: int,
-    turns: Floats,
-    turns_stride: int,
+    cos_sin: Floats,
+    cos_sin_stride: int,
     width: int,
     head_dim: int,
     pairs: int,
 ) -> None:
-    for row in share(task, rows):
-        turn = turns + row * turns_stride
+    for row in task_rows(task, rows):
+        angle = cos_sin + row * cos_sin_stride
         for head in range(0, width, head_dim):
             source, target = x + (row * x_stride + head), out + (row * out_stride + head)
             for i in range(0, pairs, LANES):
                 a, b = load(source + i), load(source + (pairs + i))
-                cos, sin = load(turn + i), load(turn + (pairs + i))
+                cos, sin = load(angle + i), load(angle + (pairs + i))
                 store_some(target + i, a * cos - b * sin, pairs - i)
                 store_some(target + (pairs + i), b * cos + a * sin, pairs - i)
             for i in range(2 * pairs, head_dim, LANES):

@@ -146,11 +146,11 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), b, a)
 
 
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
+def _minimum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), b, a)
 
 
@@ -168,10 +168,10 @@ def _below(builder: Any, limit: Any) -> Any:
 
 splat = primitive(VECTOR, VECTOR)(lambda _, value: value)
 fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
-larger = primitive(VECTOR, VECTOR, VECTOR)(_larger)
-smaller = primitive(VECTOR, VECTOR, VECTOR)(_smaller)
-total = primitive(types.float32, VECTOR)(lambda b, value: _fold(b, value, ir.IRBuilder.fadd))
-greatest = primitive(types.float32, VECTOR)(lambda b, value: _fold(b, value, _larger))
+maximum = primitive(VECTOR, VECTOR, VECTOR)(_maximum)
+minimum = primitive(VECTOR, VECTOR, VECTOR)(_minimum)
+reduce_sum = primitive(types.float32, VECTOR)(lambda b, value: _fold(b, value, ir.IRBuilder.fadd))
+reduce_max = primitive(types.float32, VECTOR)(lambda b, value: _fold(b, value, _maximum))
 lane = primitive(types.float32, VECTOR, types.int32)(ir.IRBuilder.extract_element)
 load = primitive(VECTOR, None)(lambda b, pointer: emit_load(b, pointer, pointer.format))
 address = primitive(types.int64, None)(lambda b, pointer: b.ptrtoint(pointer, I64))
@@ -187,8 +187,8 @@ def pointer_like(builder: Any, like: Any, at: Any) -> Any:
 def store(builder: Any, pointer: Any, value: Any) -> None:
     """Saturates on the way to float16: one infinity in the cache would turn a row into NaN."""
     if pointer.format == "float16":
-        value = _smaller(builder, value, ir.Constant(FLOATS, FLOAT16_MAX))
-        value = builder.fptrunc(_larger(builder, value, ir.Constant(FLOATS, -FLOAT16_MAX)), HALVES)
+        value = _minimum(builder, value, ir.Constant(FLOATS, FLOAT16_MAX))
+        value = builder.fptrunc(_maximum(builder, value, ir.Constant(FLOATS, -FLOAT16_MAX)), HALVES)
     emit_store(builder, pointer, value)
 
 

@@ -1,12 +1,12 @@
-"""Paged attention, over blocks that are laid out as `backends.blocks` describes."""
+"""Paged attention, over blocks that are laid out as `backends.kv_layout` describes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ekiden.backends.cuda.batch import RUN_ROWS, Batch
-from ekiden.backends.cuda.pools import Share, locate
+from ekiden.backends.cuda.batch import RUN_ROWS, CudaInputBatch
+from ekiden.backends.cuda.pools import CudaLayerCache, locate
 
 MAX_HEAD_DIM = 256  # a wider tile would not fit in shared memory
 
@@ -17,35 +17,35 @@ _FLOAT16_MAX = tl.constexpr(65504.0)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a tile which a row cannot see leaves it unchanged
 
 
-def write(k: Tensor, v: Tensor, batch: Batch, share: Share) -> None:
-    _write[triton.cdiv(len(k), _WRITE_ROWS), share.heads](
-        *(k, k.stride(0), v, v.stride(0), len(k), batch.positions, batch.owners),
-        *(*locate(share, batch), share.pool.block_size, share.pool.page_size),
-        *(share.dim, triton.next_power_of_2(share.dim), _WRITE_ROWS),
+def write_kv(k: Tensor, v: Tensor, batch: CudaInputBatch, cache: CudaLayerCache) -> None:
+    _write_kv[triton.cdiv(len(k), _WRITE_ROWS), cache.heads](
+        *(k, k.stride(0), v, v.stride(0), len(k), batch.positions, batch.row_chunks),
+        *(*locate(cache, batch), cache.pool.block_size, cache.pool.page_size),
+        *(cache.dim, triton.next_power_of_2(cache.dim), _WRITE_ROWS),
     )
 
 
 @triton.jit
-def _narrow(value: tl.tensor, cells: tl.tensor) -> tl.tensor:
+def _narrow(value: tl.tensor, cache_data: tl.tensor) -> tl.tensor:
     """To the cache's type, with no overflow to infinity."""
     value = value.to(tl.float32)
-    if cells.dtype.element_ty == tl.float16:
+    if cache_data.dtype.element_ty == tl.float16:
         value = tl.minimum(tl.maximum(value, -_FLOAT16_MAX), _FLOAT16_MAX)
-    return value.to(cells.dtype.element_ty)
+    return value.to(cache_data.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _write(
+def _write_kv(
     k: tl.tensor,
     k_stride: tl.tensor,
     v: tl.tensor,
     v_stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
-    owners: tl.tensor,
-    cells: tl.tensor,
+    row_chunks: tl.tensor,
+    cache_data: tl.tensor,
     block_values: tl.tensor,
-    origins: tl.tensor,
+    table_offsets: tl.tensor,
     entries: tl.tensor,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
@@ -55,26 +55,31 @@ def _write(
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     head, i = tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
-    owner = tl.load(owners + row, row < rows, -1)
+    owner = tl.load(row_chunks + row, row < rows, -1)
     real = owner >= 0
     position = tl.load(positions + row, real, 0)
-    block = tl.load(entries + tl.load(origins + owner, real, 0) + position // BLOCK, real, 0)
-    page = cells + block.to(tl.int64) * block_values
+    block = tl.load(entries + tl.load(table_offsets + owner, real, 0) + position // BLOCK, real, 0)
+    page = cache_data + block.to(tl.int64) * block_values
     page += (head * BLOCK + position % BLOCK // PAGE * PAGE) * (2 * DIM)
-    cell, inside = position % PAGE, real & (i < DIM)
+    slot, inside = position % PAGE, real & (i < DIM)
     key = tl.load(k + row * k_stride + head * DIM + i, inside, 0.0)
     value = tl.load(v + row * v_stride + head * DIM + i, inside, 0.0)
-    tl.store(page + i * PAGE + cell, _narrow(key, cells), inside)
-    tl.store(page + (PAGE + cell) * DIM + i, _narrow(value, cells), inside)
+    tl.store(page + i * PAGE + slot, _narrow(key, cache_data), inside)
+    tl.store(page + (PAGE + slot) * DIM + i, _narrow(value, cache_data), inside)
 
 
-def attend(
-    q: Tensor, batch: Batch, share: Share, scale: float, dtype: torch.dtype, programs: int
+def paged_attention(
+    q: Tensor,
+    batch: CudaInputBatch,
+    cache: CudaLayerCache,
+    scale: float,
+    dtype: torch.dtype,
+    programs: int,
 ) -> Tensor:
-    """Decode has few queries, so it also splits the positions, to reach about `programs`."""
-    heads, dim = share.heads, share.dim
+    """Decode has few queries, so it splits the KV cache (flash decoding) to fill `programs`."""
+    heads, dim = cache.heads, cache.dim
     group, columns = q.shape[1] // (heads * dim), max(triton.next_power_of_2(dim), _LEAST_TILE)
-    queries, keys = _tile(columns, share.pool.values.dtype)
+    queries, keys = _tile(columns, cache.pool.values.dtype)
     run_rows, splits, runs = RUN_ROWS, 1, len(batch.runs)
     out = parts = q.new_empty(q.shape, dtype=dtype)
     peaks = None
@@ -84,9 +89,9 @@ def attend(
         parts = q.new_empty((len(q) * heads * group, splits, dim), dtype=torch.float32)
         peaks = q.new_empty((len(q) * heads * group, splits), dtype=torch.float32)
     tiles = triton.cdiv(run_rows * group, queries)
-    _attend[runs * tiles, heads, splits](
-        *(parts, peaks, q, q.stride(0), batch.runs, float(scale), share.pool.reach),
-        *(*locate(share, batch), share.pool.block_size, share.pool.page_size),
+    _paged_attention[runs * tiles, heads, splits](
+        *(parts, peaks, q, q.stride(0), batch.runs, float(scale), cache.pool.effective_window),
+        *(*locate(cache, batch), cache.pool.block_size, cache.pool.page_size),
         *(heads, group, dim, columns, tiles, queries, keys),
         num_warps=8 if queries * columns > 64 * 128 else 4,
         num_stages=2,
@@ -104,7 +109,7 @@ def _tile(columns: int, dtype: torch.dtype) -> tuple[int, int]:
 
 
 @triton.jit
-def _attend(
+def _paged_attention(
     out: tl.tensor,
     peaks: tl.tensor,
     q: tl.tensor,
@@ -112,9 +117,9 @@ def _attend(
     runs: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
-    cells: tl.tensor,
+    cache_data: tl.tensor,
     block_values: tl.tensor,
-    origins: tl.tensor,
+    table_offsets: tl.tensor,
     entries: tl.tensor,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
@@ -137,7 +142,7 @@ def _attend(
     real = query < count * GROUP
     inside = real[:, None] & (i < DIM)[None, :]
     source = q + (row * q_stride + own_head * DIM)[:, None] + i[None, :]
-    queries = _narrow(tl.load(source, inside, 0.0), cells)
+    queries = _narrow(tl.load(source, inside, 0.0), cache_data)
     position = (start + query // GROUP)[:, None]
 
     # Only [oldest, end) has been written, and only its blocks are in the table.
@@ -146,7 +151,7 @@ def _attend(
     lowest, highest = oldest // KEYS, (end + KEYS - 1) // KEYS
     each = (highest - lowest + splits - 1) // splits
     lowest += split * each
-    table = entries + tl.load(origins + tl.load(run + 3))
+    table = entries + tl.load(table_offsets + tl.load(run + 3))
 
     peak = tl.full((QUERIES,), _LOWEST, tl.float32)
     total = tl.full((QUERIES,), 0.0, tl.float32)
@@ -159,14 +164,14 @@ def _attend(
         written = (n >= oldest) & (n < end)
         page = tl.load(table + n // BLOCK, paged, 0).to(tl.int64) * block_values
         page += (head * BLOCK + n // PAGE % (BLOCK // PAGE) * PAGE) * (2 * DIM)
-        at = cells + (page + n % PAGE)[None, :] + (i * PAGE)[:, None]
+        at = cache_data + (page + n % PAGE)[None, :] + (i * PAGE)[:, None]
         keys = tl.load(at, paged[None, :] & (i < DIM)[:, None], 0.0)
         scores = tl.dot(queries, keys, input_precision="ieee") * scale
         seen = written[None, :] & (n[None, :] <= position) & (n[None, :] > position - window)
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        at = cells + (page + (PAGE + n % PAGE) * DIM)[:, None] + i[None, :]
+        at = cache_data + (page + (PAGE + n % PAGE) * DIM)[:, None] + i[None, :]
         values = tl.load(at, written[:, None] & (i < DIM)[None, :], 0.0)
         sums = tl.dot(
             weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee"
@@ -190,7 +195,7 @@ def _merge(
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Weigh one query's parts by their shares of the softmax."""
+    """Merge one query's splits, each weighted by its part of the softmax's sum."""
     query, split, i = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     part = query * splits + split
     peak = tl.load(peaks + part, split < splits, float("-inf"))

@@ -1,4 +1,4 @@
-"""The convolution and the scans, with state laid out as `backends.blocks` describes."""
+"""The convolution and the scans, with state laid out as `backends.kv_layout` describes."""
 
 from typing import Literal
 
@@ -7,67 +7,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ekiden.backends.cuda.batch import Batch
-from ekiden.backends.cuda.pools import Share, locate
-from ekiden.backends.kv_layout import CONVOLUTION_CHANNELS, PANEL
+from ekiden.backends.cuda.batch import CudaInputBatch
+from ekiden.backends.cuda.pools import CudaLayerCache, locate
+from ekiden.backends.kv_layout import CONV_CHANNELS, PANEL
 
-_CONVOLUTION_ROWS = 8
+_CONV_ROWS = 8
 _STATE_VALUES = 2048  # that one program of a scan keeps in registers
 
 
-def convolve(x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, share: Share) -> Tensor:
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor, batch: CudaInputBatch, cache: CudaLayerCache
+) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=torch.float32), x.shape[1]
-    _convolve[len(batch.slices), triton.cdiv(width, CONVOLUTION_CHANNELS)](
-        *(out, x, x.stride(0), taps, bias, batch.slices, *locate(share, batch)),
-        *(width, len(taps), triton.next_power_of_2(len(taps))),
-        *(CONVOLUTION_CHANNELS, _CONVOLUTION_ROWS),
+    _causal_conv1d[len(batch.chunks), triton.cdiv(width, CONV_CHANNELS)](
+        *(out, x, x.stride(0), weight, bias, batch.chunks, *locate(cache, batch)),
+        *(width, len(weight), triton.next_power_of_2(len(weight))),
+        *(CONV_CHANNELS, _CONV_ROWS),
     )
     return out
 
 
 @triton.jit
-def _convolve(
+def _causal_conv1d(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
-    taps: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
-    slices: tl.tensor,
-    cells: tl.tensor,
+    chunks: tl.tensor,
+    cache_data: tl.tensor,
     block_values: tl.tensor,
-    origins: tl.tensor,
+    table_offsets: tl.tensor,
     entries: tl.tensor,
     WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     HISTORY: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    piece, panel = tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(slices + piece * 3).to(tl.int64), tl.load(slices + piece * 3 + 1)
+    chunk, panel = tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(chunks + chunk * 3).to(tl.int64), tl.load(chunks + chunk * 3 + 1)
     if count == 0:
         return
-    earliest = -tl.load(slices + piece * 3 + 2)
+    earliest = -tl.load(chunks + chunk * 3 + 2)
     i = tl.arange(0, CHANNELS)[None, :]
     channel = panel * CHANNELS + i
     real = channel < WIDTH
-    state = cells + tl.load(entries + tl.load(origins + piece)).to(tl.int64) * block_values
-    state += panel * (TAPS - 1) * CHANNELS
-    # Input t of the slice, where a negative t reaches back into the state.
-    new, old = x + first * x_stride + channel, state + (TAPS - 1) * CHANNELS + i
+    state = (
+        cache_data + tl.load(entries + tl.load(table_offsets + chunk)).to(tl.int64) * block_values
+    )
+    state += panel * (KERNEL_SIZE - 1) * CHANNELS
+    # Input t of the chunk, where a negative t reaches back into the state.
+    new, old = x + first * x_stride + channel, state + (KERNEL_SIZE - 1) * CHANNELS + i
     for start in range(0, count, ROWS):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (row < count) & real
         y = tl.full((ROWS, CHANNELS), 0.0, tl.float32) + tl.load(bias + channel, real, 0.0)
-        for tap in tl.static_range(TAPS):
-            t = row + (tap - TAPS + 1)
+        for tap in tl.static_range(KERNEL_SIZE):
+            t = row + (tap - KERNEL_SIZE + 1)
             value = tl.load(new + t * x_stride, inside & (t >= 0), 0.0).to(tl.float32)
             value += tl.load(old + t * CHANNELS, inside & (t < 0) & (t >= earliest), 0.0)
-            y += value * tl.load(taps + tap * WIDTH + channel, real, 0.0)
+            y += value * tl.load(weight + tap * WIDTH + channel, real, 0.0)
         tl.store(out + (first + row) * WIDTH + channel, y / (1.0 + tl.exp(-y)), inside)
 
     age = tl.arange(0, HISTORY)[:, None]
-    at, kept = (count + age - (TAPS - 1)).to(tl.int64), age < TAPS - 1
+    at, kept = (count + age - (KERNEL_SIZE - 1)).to(tl.int64), age < KERNEL_SIZE - 1
     last = tl.load(new + at * x_stride, kept & real & (at >= 0), 0.0).to(tl.float32)
     last += tl.load(old + at * CHANNELS, kept & real & (at < 0) & (at >= earliest), 0.0)
     tl.debug_barrier()  # every thread has read the old state before any overwrites it
@@ -75,24 +79,24 @@ def _convolve(
 
 
 def scan(
-    rule: Literal["selective", "head", "delta"],
+    rule: Literal["selective", "mamba2", "delta"],
     x: Tensor,
     dt: Tensor,
     a: Tensor,
     b: Tensor,
     c: Tensor,
     d: Tensor,
-    batch: Batch,
-    share: Share,
+    batch: CudaInputBatch,
+    cache: CudaLayerCache,
 ) -> Tensor:
     """For the delta rule, (x, b, c, d) are (v, k, q, beta)."""
     out = x.new_empty(x.shape, dtype=torch.float32)
-    states = triton.next_power_of_2(share.size)
-    channels = max(min(_STATE_VALUES // states, triton.next_power_of_2(share.dim), 64), PANEL)
-    _scan[len(batch.slices), share.heads, triton.cdiv(share.dim, channels)](
+    states = triton.next_power_of_2(cache.size)
+    channels = max(min(_STATE_VALUES // states, triton.next_power_of_2(cache.dim), 64), PANEL)
+    _scan[len(batch.chunks), cache.heads, triton.cdiv(cache.dim, channels)](
         *(out, x, x.stride(0), dt, dt.stride(0), a, b, b.stride(0), c, c.stride(0), d, d.stride(0)),
-        *(batch.slices, *locate(share, batch), rule, share.heads, b.shape[1] // share.size),
-        *(share.dim, share.size, PANEL, channels, states),
+        *(batch.chunks, *locate(cache, batch), rule, cache.heads, b.shape[1] // cache.size),
+        *(cache.dim, cache.size, PANEL, channels, states),
         num_warps=2,
     )
     return out
@@ -112,10 +116,10 @@ def _scan(
     c_stride: tl.tensor,
     d: tl.tensor,
     d_stride: tl.tensor,
-    slices: tl.tensor,
-    cells: tl.tensor,
+    chunks: tl.tensor,
+    cache_data: tl.tensor,
     block_values: tl.tensor,
-    origins: tl.tensor,
+    table_offsets: tl.tensor,
     entries: tl.tensor,
     RULE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -127,18 +131,20 @@ def _scan(
     STATES: tl.constexpr,
 ) -> None:
     """Some channels of one head, token by token, with their state in registers throughout."""
-    piece, head = tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(slices + piece * 3).to(tl.int64), tl.load(slices + piece * 3 + 1)
+    chunk, head = tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(chunks + chunk * 3).to(tl.int64), tl.load(chunks + chunk * 3 + 1)
     if count == 0:
         return
     i, n = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, STATES)
     real, held = i < DIM, n < SIZE
     inside = held[:, None] & real[None, :]
     PANELS: tl.constexpr = (DIM + PANEL - 1) // PANEL
-    origin = cells + tl.load(entries + tl.load(origins + piece)).to(tl.int64) * block_values
+    origin = (
+        cache_data + tl.load(entries + tl.load(table_offsets + chunk)).to(tl.int64) * block_values
+    )
     at = origin + ((head * PANELS + i // PANEL) * (SIZE * PANEL) + i % PANEL)[None, :]
     at += (n * PANEL)[:, None]
-    state = tl.where(tl.load(slices + piece * 3 + 2) > 0, tl.load(at, inside, 0.0), 0.0)
+    state = tl.where(tl.load(chunks + chunk * 3 + 2) > 0, tl.load(at, inside, 0.0), 0.0)
 
     column, shared = head * DIM + i, head // (HEADS // GROUPS) * SIZE + n
     if RULE == "selective":
@@ -146,7 +152,7 @@ def _scan(
         skip = tl.load(d + i, real, 0.0)
     else:
         rate = tl.load(a + head)
-    if RULE == "head":
+    if RULE == "mamba2":
         skip = tl.load(d + head)
     for t in range(0, count):
         row = first + t
@@ -168,5 +174,5 @@ def _scan(
             y = tl.sum(state * back, 0) + value * skip
         tl.store(out + row * (HEADS * DIM) + column, y, real)
     tl.debug_barrier()  # several threads may hold one value, and all must have read the old one
-    # A panel's padding is written too, so that a block holds nothing of its last user's.
+    # A panel's padding is written too, so that a block holds no stale values.
     tl.store(at, state, held[:, None] & (i < PANELS * PANEL)[None, :])

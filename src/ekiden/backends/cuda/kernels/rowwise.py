@@ -8,11 +8,11 @@ from torch import Tensor
 _TILE_VALUES = 2048  # in one program, unless a single vector is longer
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float, group: int, dtype: torch.dtype) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, group: int, dtype: torch.dtype) -> Tensor:
     out, groups = x.new_empty(x.shape, dtype=dtype), x.shape[1] // group
     vectors, columns = _tile(group)
     _rms_norm[(triton.cdiv(len(x) * groups, vectors),)](
-        *(out, x, x.stride(0), gain, len(x), float(eps), groups, group, vectors, columns),
+        *(out, x, x.stride(0), weight, len(x), float(eps), groups, group, vectors, columns),
         num_warps=4 if columns <= _TILE_VALUES else 8,
     )
     return out
@@ -23,7 +23,7 @@ def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
     GROUPS: tl.constexpr,
@@ -37,26 +37,35 @@ def _rms_norm(
     inside = (row < rows) & (i < GROUP)
     value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     factor = 1.0 / tl.sqrt(tl.sum(value * value, 1)[:, None] / GROUP + eps)
-    value = value * factor * tl.load(gain + column, inside, 0.0)
+    value = value * factor * tl.load(weight + column, inside, 0.0)
     tl.store(out + row * (GROUPS * GROUP) + column, value, inside)
 
 
-def rotate(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
-    """`turns` holds each row's cosines, then its sines."""
+def rope(x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
+    """`cos_sin` holds each row's cosines, then its sines."""
     out, heads = x.new_empty(x.shape, dtype=torch.float32), x.shape[1] // head_dim
     vectors, columns = _tile(head_dim)
-    _rotate[(triton.cdiv(len(x) * heads, vectors),)](
-        out, x, x.stride(0), turns, len(x), heads, head_dim, turns.shape[1] // 2, vectors, columns
+    _rope[(triton.cdiv(len(x) * heads, vectors),)](
+        out,
+        x,
+        x.stride(0),
+        cos_sin,
+        len(x),
+        heads,
+        head_dim,
+        cos_sin.shape[1] // 2,
+        vectors,
+        columns,
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _rotate(
+def _rope(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     rows: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -68,10 +77,10 @@ def _rotate(
     i = tl.arange(0, COLUMNS)[None, :]
     row, first = (vector // HEADS).to(tl.int64), vector % HEADS * DIM
     inside, turned = (row < rows) & (i < DIM), (row < rows) & (i < 2 * PAIRS)
-    head, turn = x + row * x_stride + first, turns + row * (2 * PAIRS) + i % PAIRS
+    head, angle = x + row * x_stride + first, cos_sin + row * (2 * PAIRS) + i % PAIRS
     own = tl.load(head + i, inside, 0.0).to(tl.float32)
     other = tl.load(head + (i + PAIRS) % (2 * PAIRS), turned, 0.0).to(tl.float32)
-    cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + PAIRS, turned, 0.0)
+    cos, sin = tl.load(angle, turned, 1.0), tl.load(angle + PAIRS, turned, 0.0)
     value = own * cos + tl.where(i < PAIRS, -other, other) * sin
     tl.store(out + row * (HEADS * DIM) + first + i, value, inside)
 
