@@ -88,16 +88,18 @@ class Machine:
 
 
 def replayers(device, threads: int) -> dict[str, GraphReplayer]:
-    """The tape in three parts, each of which can be timed alone."""
-    products = {matrix.format for matrix in device._matrices}
-    attention = [
-        ("attention.paged_attention", device._groups[0].format),
-        ("attention.merge_spans", "float32"),
-    ]
-    kinds = {kernel_address(*kernel): "attention" for kernel in attention} | {
-        kernel_address("int8.matmul" if format == "int8" else "matmul.matmul", format): "products"
-        for format in products
+    """The graph in three parts, each of which can be timed alone."""
+    formats = {layer.format.name for layer in device._layers.values()}
+    kernels = {
+        "attention": [
+            ("attention.paged_attention", device._pools[0].dtype),
+            ("attention.merge_spans", "float32"),
+        ],
+        "products": [
+            ("int8.matmul" if name == "int8" else "matmul.matmul", name) for name in formats
+        ],
     }
+    kinds = {kernel_address(*kernel): kind for kind, some in kernels.items() for kernel in some}
     parts = {name: copy.copy(device._graph) for name in ("products", "attention", "small")}
     for name, graph in parts.items():
         graph.records = [
@@ -108,18 +110,16 @@ def replayers(device, threads: int) -> dict[str, GraphReplayer]:
 
 def work(device, config: dict, sequences: int, start: int, tokens: int) -> tuple[int, int]:
     """The bytes and operations of one step of a model that has only full attention."""
-    head = max(device._matrices, key=lambda matrix: matrix.width)
-    weights = [
-        m.strips * constants.STRIP * m.in_features for m in device._matrices if m is not head
-    ]
-    # The last feed-forward network and the head see only the rows whose scores are wanted.
+    layers = [layer for name, layer in device._layers.items() if name != "embed_tokens"]
+    *weights, head = (each.strips * constants.STRIP * each.linear.in_features for each in layers)
+    # The last MLP and the head see only the rows whose logits are wanted.
     final = sum(weights[-2:])
-    products = sequences * (tokens * (sum(weights) - final) + final + head.width * head.in_features)
-    products /= 2 if head.quantized else 1
+    products = sequences * (tokens * (sum(weights) - final) + final + head)
+    products /= 2 if layers[-1].format.name == "int8" else 1
     pairs = sequences * tokens * (start + (tokens + 1) / 2)
     attention = 2 * pairs * config["hidden_size"] * config["num_hidden_layers"]
-    cache = sequences * (start + tokens) * device._groups[0].group.block_bytes // 16
-    return sum(m.size for m in device._matrices) + cache, int(2 * (products + attention))
+    cache = sequences * (start + tokens) * device._pools[0].block_bytes // 16
+    return sum(layer.size_bytes for layer in layers) + cache, int(2 * (products + attention))
 
 
 def main() -> None:

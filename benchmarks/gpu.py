@@ -68,7 +68,7 @@ def check_float32(folder, length):
         RunnerHarness(folder, device="cuda"),
         RunnerHarness(folder),
     )
-    assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
+    assert gpu.runner.spec.fingerprint == cpu.runner.spec.fingerprint, "the fingerprints differ"
     on_each = [harness.sequence(tokens) for harness in (gpu, cpu)]
     for sequence in on_each:
         sequence.harness.run((sequence, length - 5))
@@ -90,7 +90,7 @@ def check_bfloat16(folder, length):
         RunnerHarness(folder, device="cuda"),
         RunnerHarness(folder),
     )
-    assert gpu.runner.fingerprint == cpu.runner.fingerprint, "the fingerprints differ"
+    assert gpu.runner.spec.fingerprint == cpu.runner.spec.fingerprint, "the fingerprints differ"
     targets = (range(length - 1), tokens[1:])
     exact, theirs = (reference(folder, tokens, t)[targets] for t in ("float32", "bfloat16"))
     theirs, prefilled = abs(theirs - exact), gpu.sequence(tokens)

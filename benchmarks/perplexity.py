@@ -21,7 +21,7 @@ WINDOW = 512  # tokens scored together, with no context from before
 
 def prompt_logprobs(folder: Path, options: Options, windows: list[list[int]]) -> list[Logprob]:
     runner = ModelRunner(folder, options.model, options.cache.block_size)
-    layout = runner.layout
+    layout = runner.spec.layout
     blocks = [1 if g.kind is Kind.STATE else layout.blocks_for(WINDOW) for g in layout.groups]
     runner.allocate(blocks)
     tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)

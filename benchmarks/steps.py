@@ -29,7 +29,7 @@ class Timer:
     ) -> None:
         options = make_options(threads=threads, device=device, quantization=quantization)
         self.runner = ModelRunner(folder, options.model, options.cache.block_size)
-        layout = self.runner.layout
+        layout = self.runner.spec.layout
         self.blocks = [
             1 if g.kind is Kind.STATE else layout.blocks_for(longest) for g in layout.groups
         ]
@@ -43,7 +43,7 @@ class Timer:
             tables = tuple(
                 BlockTable(0, tuple(range(index * n, (index + 1) * n))) for n in self.blocks
             )
-            ids = tuple(random.choices(range(self.runner.vocab_size), k=tokens))
+            ids = tuple(random.choices(range(self.runner.spec.vocab_size), k=tokens))
             chunks.append(SequenceChunk(ids, start, tables, GREEDY))
         began = time.perf_counter()
         self.runner.run(ForwardBatch(tuple(chunks)))

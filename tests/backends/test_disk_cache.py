@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import ekiden
-from ekiden.backends.cpu.disk_cache import DiskCache
+from ekiden.backends.disk_cache import DiskCache
 from tests.support import tiny_models
-from tests.support.runner_harness import RunnerHarness, random_tokens
+from tests.support.runner_harness import RunnerHarness, model_spec, random_tokens
 
 TOKENS = random_tokens(5)
 
@@ -44,6 +44,16 @@ def test_damaged_packed_weights_are_rebuilt(weights_cache, damage):
     assert packed.read_bytes() == whole
 
 
+def test_a_damaged_digest_is_computed_again(weights_cache):
+    folder = tiny_models.cached("llama")
+    expected = model_spec(folder)
+    (digest,) = entries(weights_cache.with_name("digests-v1"))
+    whole = digest.read_bytes()
+    digest.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert model_spec(folder) == expected
+    assert digest.read_bytes() == whole
+
+
 def test_an_unwritable_cache_costs_only_a_warning(weights_cache, caplog):
     folder = tiny_models.cached("llama")
     usual = RunnerHarness(folder)
@@ -51,7 +61,7 @@ def test_an_unwritable_cache_costs_only_a_warning(weights_cache, caplog):
     weights_cache.touch()  # permissions would not stop root
     harness = RunnerHarness(folder)
     assert harness.prompt_logprobs(TOKENS) == usual.prompt_logprobs(TOKENS)
-    assert harness.runner.fingerprint == usual.runner.fingerprint
+    assert harness.runner.spec.fingerprint == usual.runner.spec.fingerprint
     assert "EKIDEN_CACHE_DIR" in caplog.text
 
 
@@ -65,6 +75,7 @@ def test_the_least_recently_used_entries_make_room(weights_cache, max_entries, m
     assert [path.name for path in entries(weights_cache)] == ["a", "c"]
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_again_only_after_damage_or_an_edit(tmp_path):
     shutil.copytree(Path(ekiden.__file__).parent, tmp_path / "ekiden")
 

@@ -3,17 +3,10 @@
 import numpy as np
 import pytest
 
-from ekiden.backends.cpu.device import CpuDevice
-from ekiden.backends.interface import Weight
-from ekiden.protocol.forward_batch import SequenceChunk
 from ekiden.protocol.tickets import difference
 from tests.support import tiny_models
-from tests.support.runner_harness import RunnerHarness, random_tokens
-
-
-def save(path, values):
-    values.astype(np.float32).tofile(path)
-    return Weight(path, 0, "float32", values.shape)
+from tests.support.ops_harness import OpsHarness
+from tests.support.runner_harness import RunnerHarness, model_spec, random_tokens
 
 
 def rounded(values):
@@ -28,20 +21,14 @@ def rounded(values):
 
 def multiply(folder, x, w, bias=None):
     """`x` goes in through an embedding table, so it is rounded as the weights are."""
-    device = CpuDevice(16, "float32", threads=2, quantized=True)
-    table = device.matrix([save(folder / "x", x)])
-    matrix = device.matrix([save(folder / "w", w)], bias)
-    device.load(str(folder), lambda: "00" * 32)
-    device.allocate(())
-    device.capture(
-        lambda: device.select_logit_rows(device.linear(device.embed(table, 1.0), matrix))
-    )
-    return device.forward([SequenceChunk(tuple(range(len(x))), 0, ())], range(len(x)))
+    harness = OpsHarness("cpu", folder)
+    linear = harness.linear([harness.save(w)], bias, format="int8")
+    return harness.multiply(x, linear, input_format="int8")
 
 
 @pytest.mark.usefixtures("weights_cache")
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 64])
-@pytest.mark.parametrize("depth", [1, 17, 64, 65, 191])
+@pytest.mark.parametrize("in_features", [1, 17, 64, 65, 191])
 def test_products_are_right_at_any_shape(tmp_path, rows, in_features):
     rng = np.random.default_rng([rows, in_features])
     x, w = rng.normal(size=(rows, in_features)), rng.normal(size=(rng.integers(1, 90), in_features))
@@ -58,17 +45,30 @@ def test_extremes_neither_overflow_nor_drown_other_groups(tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny_models.SHAPES)
-def test_every_family_stays_close_and_gives_the_same_bits_in_any_batch(family):
+def test_every_family_stays_close_to_its_unquantized_model(family):
     folder, tokens = tiny_models.cached(family), random_tokens(120)
     plain, harness = RunnerHarness(folder), RunnerHarness(folder, quantization="int8", threads=3)
-    assert difference(plain.runner.fingerprint, harness.runner.fingerprint).startswith("dtype")
     alone = harness.prompt_logprobs(tokens)
     gaps = [
         abs(a.value - b.value) for a, b in zip(alone, plain.prompt_logprobs(tokens), strict=True)
     ]
     assert 0 < np.median(gaps) < 0.1
 
+
+@pytest.mark.parametrize("family", tiny_models.SHAPES)
+def test_every_family_gives_the_same_bits_in_any_batch(family):
+    harness = RunnerHarness(tiny_models.cached(family), quantization="int8", threads=3)
+    tokens = random_tokens(120)
+    alone = harness.prompt_logprobs(tokens)
     chunked, other = harness.sequence(tokens), harness.sequence(random_tokens(120, seed=1))
     for count in (1, 2, 3, 4, 5, 6, 99):
         harness.run((other, count // 2 + 1), (chunked, count))
     assert chunked.logprobs == alone
+
+
+@pytest.mark.parametrize("family", tiny_models.SHAPES)
+def test_a_quantized_engine_has_another_fingerprint(family):
+    plain, quantized = (
+        model_spec(tiny_models.cached(family), quantization=q) for q in (None, "int8")
+    )
+    assert difference(plain.fingerprint, quantized.fingerprint).startswith("dtype")

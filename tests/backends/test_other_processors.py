@@ -1,6 +1,7 @@
 """The kernels compile for processors that the tests may never run on, and agree with them."""
 
 import platform
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from llvmlite import binding
 
 from ekiden.backends.cpu.kernels.compiler import compile_kernel
 from tests.support import other_processor
+
+pytestmark = pytest.mark.slow
 
 ELF_MACHINE_AARCH64 = 183
 
@@ -36,15 +39,17 @@ def test_kernels_compile_for_arm(kernel, format):
 
 
 @pytest.mark.parametrize(("kernel", "format"), KERNELS[:2])
-def test_products_compile_for_avx512(kernel, format):
+def test_products_use_512_bit_arithmetic_under_avx512(kernel, format):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple("x86_64-linux-gnu")
-    code = compile_kernel(kernel, format, "entry", target.create_target_machine("znver4", jit=True))
-    assert b"entry" in code
+    machine = target.create_target_machine("znver4", jit=True)
+    machine.emit_object = lambda module: machine.emit_assembly(module).encode()
+    assembly = compile_kernel(kernel, format, "entry", machine).decode()
+    multiply_add = r"vfmadd\w+" if format == "bfloat16" else r"(vpmaddwd|vpdpwssd)"
+    assert re.search(rf"{multiply_add}\s.*%zmm", assembly)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an old x86")
 def test_another_vector_width_and_tile_shape_give_the_same_bits():
     theirs = subprocess.check_output([sys.executable, "-m", other_processor.__name__], text=True)

@@ -20,7 +20,7 @@ LOGITS[list(LIKELY)] = np.log(list(LIKELY.values()))
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
 def sample(request):
-    """Make several draws from one row of scores."""
+    """Sample several times from one row of logits."""
     if request.param == "cpu":
         return lambda logits, *metadatas: [on_cpu.sample(np.float32(logits), d) for d in metadatas]
     import torch
@@ -97,7 +97,7 @@ def test_a_mask_allows_its_own_bits_whatever_the_bias_and_nothing_past_its_end(p
 
 
 @pytest.mark.parametrize(
-    ("scores", "changes", "token"),
+    ("logits", "changes", "token"),
     [
         ([2, 1], {"logit_bias": ((1, 1.5),)}, 1),
         ([2, 1], {"banned": (0, 99), "logit_bias": ((0, 100.0),)}, 1),

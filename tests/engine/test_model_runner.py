@@ -1,5 +1,6 @@
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,21 @@ def test_copies_run_in_order_around_the_pass(harness):
     ) == (expected,)
 
 
+def test_the_callers_lists_are_neither_changed_nor_kept(harness):
+    class Watched(list):  # a plain list takes no weak reference
+        pass
+
+    lists = [Watched([0, 1]), Watched(TOKENS[:17]), Watched([5, 5])]
+    sampling = Sampling(repetition_penalty=1.2, frequency_penalty=0.5, logit_bias=((7, 100.0),))
+    metadata = SamplingMetadata(sampling, 0, lists[1], lists[2], num_draft_tokens=2)
+    chunk = SequenceChunk((*TOKENS[:18], 7, 7), 0, (BlockTable(0, lists[0]),), metadata)
+    assert harness.runner.run(ForwardBatch((chunk,)))[0].tokens == (7, 7, 7)
+    assert lists == [[0, 1], list(TOKENS[:17]), [5, 5]]
+    references = [weakref.ref(each) for each in lists]
+    del lists, metadata, chunk
+    assert [reference() for reference in references] == [None] * 3
+
+
 def test_warming_up_leaves_the_pools_as_they_were():
     harness = RunnerHarness(tiny_models.cached("granitemoehybrid"))
     harness.runner.warm_up()
@@ -92,17 +108,17 @@ def test_far_more_threads_than_cores_give_the_same_bits(harness):
     assert crowded.prompt_logprobs(tokens) == harness.prompt_logprobs(tokens)
 
 
-def test_helper_threads_end_with_their_runner():
+def test_worker_threads_end_with_their_runner():
     before = set(threading.enumerate())
     harness = RunnerHarness(tiny_models.cached("llama"), threads=3)
     harness.prompt_logprobs(TOKENS)
-    helpers = [t for t in set(threading.enumerate()) - before if t.name == "ekiden-kernels"]
-    assert len(helpers) == 2
+    workers = [t for t in set(threading.enumerate()) - before if t.name == "ekiden-kernels"]
+    assert len(workers) == 2
     del harness
     gc.collect()
-    for helper in helpers:
-        helper.join(10)
-        assert not helper.is_alive()
+    for worker in workers:
+        worker.join(10)
+        assert not worker.is_alive()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +132,7 @@ def test_helper_threads_end_with_their_runner():
         SequenceChunk((1,), 20, (BlockTable(1, (0,)),)),
     ],
 )
-def test_a_step_that_would_send_a_kernel_astray_is_refused(harness, chunk):
+def test_a_chunk_that_would_read_out_of_bounds_is_refused(harness, chunk):
     with pytest.raises(ValueError, match=r"chunk|pool"):
         harness.runner.run(ForwardBatch((chunk,)))
 
@@ -126,7 +142,9 @@ def test_a_step_that_would_send_a_kernel_astray_is_refused(harness, chunk):
     [("llama", None, 4096), ("llama", 99, 99), ("mamba", None, 32768), ("mamba", 10**6, 10**6)],
 )
 def test_the_length_limit_is_the_users_or_the_models(family, wanted, length):
-    assert make_runner(tiny_models.cached(family), max_model_len=wanted).max_model_len == length
+    assert (
+        make_runner(tiny_models.cached(family), max_model_len=wanted).spec.max_model_len == length
+    )
 
 
 def test_a_length_beyond_the_models_is_refused():

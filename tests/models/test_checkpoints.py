@@ -9,7 +9,13 @@ from safetensors.numpy import load_file, save_file
 
 from ekiden.errors import EkidenError
 from tests.support import tiny_models
-from tests.support.runner_harness import RunnerHarness, error, make_runner, random_tokens
+from tests.support.runner_harness import (
+    RunnerHarness,
+    error,
+    make_runner,
+    model_spec,
+    random_tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
 
@@ -17,8 +23,8 @@ TOKENS = random_tokens(40)
 DROP = object()
 
 
-class Draft:
-    """A tiny checkpoint, open for editing."""
+class EditedCheckpoint:
+    """A copy of a tiny checkpoint, to change and save."""
 
     def __init__(self, folder, family, shape=0):
         self.folder = folder
@@ -55,85 +61,92 @@ class Draft:
 
 
 def fingerprint(folder, **options):
-    return make_runner(folder, **options).fingerprint
+    return model_spec(folder, **options).fingerprint
 
 
 def refusal(folder):
     with pytest.raises(EkidenError) as caught:
-        make_runner(
-            folder,
-        )
+        make_runner(folder)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
 
 def test_sharding_path_and_length_limits_change_neither_answers_nor_fingerprint(tmp_path):
-    draft = Draft(tmp_path, "llama").set(max_position_embeddings=999, use_cache=False)
-    config = draft.save(shards=3) / "config.json"
+    edited = EditedCheckpoint(tmp_path, "llama").set(max_position_embeddings=999, use_cache=False)
+    config = edited.save(shards=3) / "config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes())
     assert RunnerHarness(tmp_path).prompt_logprobs(TOKENS) == RunnerHarness(
-        draft.original
+        edited.original
     ).prompt_logprobs(TOKENS)
-    assert fingerprint(tmp_path, max_model_len=50) == fingerprint(draft.original)
+    assert fingerprint(tmp_path, max_model_len=50) == fingerprint(edited.original)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_config_may_be_in_any_unicode_encoding(tmp_path, encoding):
+    edited = EditedCheckpoint(tmp_path, "llama")
+    (edited.save() / "config.json").write_text(json.dumps(edited.config), encoding)
+    assert fingerprint(tmp_path) == fingerprint(edited.original)
 
 
 def test_the_fingerprint_covers_each_weight_and_setting(tmp_path):
-    draft = Draft(tmp_path, "llama")
-    seen = [fingerprint(draft.save()).weights]
+    edited = EditedCheckpoint(tmp_path, "llama")
+    seen = [fingerprint(edited.save()).weights]
     for name in ("model.layers.2.mlp.up_proj.weight", "model.norm.weight"):
-        draft.tensors[name].flat[-1] += 1
-        seen.append(fingerprint(draft.save()).weights)
+        edited.tensors[name].flat[-1] += 1
+        seen.append(fingerprint(edited.save()).weights)
     for change in ({"rms_norm_eps": 0.1}, {"rope_parameters": {"rope_theta": 9}}):
-        seen.append(fingerprint(draft.set(**change).save()).weights)
+        seen.append(fingerprint(edited.set(**change).save()).weights)
     assert len(set(seen)) == len(seen)
     assert fingerprint(tmp_path, block_size=8).layout != fingerprint(tmp_path).layout
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 def test_the_old_spelling_of_rope_is_the_same_model(tmp_path, key):
-    draft = Draft(tmp_path, "llama", shape=1)
-    scaling = dict(draft.config["rope_parameters"])
+    edited = EditedCheckpoint(tmp_path, "llama", shape=1)
+    scaling = dict(edited.config["rope_parameters"])
     theta, scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
-    draft.set(rope_parameters=DROP, head_dim=DROP, rope_theta=int(theta), rope_scaling=scaling)
-    assert draft.answers_as_before()
-    assert fingerprint(tmp_path) == fingerprint(draft.original)
+    edited.set(rope_parameters=DROP, head_dim=DROP, rope_theta=int(theta), rope_scaling=scaling)
+    assert edited.answers_as_before()
+    assert fingerprint(tmp_path) == fingerprint(edited.original)
 
 
 def test_an_original_length_outside_the_rope_settings_wins(tmp_path):
-    folder = Draft(tmp_path, "llama", shape=1).set(original_max_position_embeddings=16).save()
+    folder = (
+        EditedCheckpoint(tmp_path, "llama", shape=1).set(original_max_position_embeddings=16).save()
+    )
     assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_qwen2_names_its_window_layers_by_a_count(tmp_path):
-    assert Draft(tmp_path, "qwen2", shape=1).set(layer_types=DROP).answers_as_before()
+    assert EditedCheckpoint(tmp_path, "qwen2", shape=1).set(layer_types=DROP).answers_as_before()
 
 
 def test_a_tied_table_may_be_stored_twice_or_under_either_name(tmp_path):
-    draft = Draft(tmp_path, "llama", shape=1)
-    draft.tensors["lm_head.weight"] = draft.tensors["model.embed_tokens.weight"]
-    assert fingerprint(draft.save()) == fingerprint(draft.original)
-    del draft.tensors["model.embed_tokens.weight"]
-    assert draft.answers_as_before()
+    edited = EditedCheckpoint(tmp_path, "llama", shape=1)
+    edited.tensors["lm_head.weight"] = edited.tensors["model.embed_tokens.weight"]
+    assert fingerprint(edited.save()) == fingerprint(edited.original)
+    del edited.tensors["model.embed_tokens.weight"]
+    assert edited.answers_as_before()
 
 
 def test_an_output_layer_that_differs_is_used_although_tied(tmp_path):
-    folder = Draft(tmp_path, "llama").set(tie_word_embeddings=True).save()
+    folder = EditedCheckpoint(tmp_path, "llama").set(tie_word_embeddings=True).save()
     assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_tensors_of_mixed_types_are_read_exactly(tmp_path):
-    draft, name = Draft(tmp_path, "llama"), "model.layers.0.self_attn.k_proj.weight"
-    draft.tensors[name] = draft.tensors[name].astype(np.float16)
-    assert error(RunnerHarness(draft.save()).prompt_logprobs(TOKENS), tmp_path, TOKENS) < 1e-3
+    edited, name = EditedCheckpoint(tmp_path, "llama"), "model.layers.0.self_attn.k_proj.weight"
+    edited.tensors[name] = edited.tensors[name].astype(np.float16)
+    assert error(RunnerHarness(edited.save()).prompt_logprobs(TOKENS), tmp_path, TOKENS) < 1e-3
 
 
 def test_mistral_without_a_window_attends_to_everything(tmp_path):
-    folder = Draft(tmp_path, "mistral").set(sliding_window=None).save()
+    folder = EditedCheckpoint(tmp_path, "mistral").set(sliding_window=None).save()
     assert error(RunnerHarness(folder).prompt_logprobs(TOKENS), folder, TOKENS) < 1e-3
 
 
 def test_published_gemma_has_a_pattern_two_rope_bases_and_a_vision_tower(tmp_path):
-    draft = Draft(tmp_path, "gemma3_text", shape=1).set(
+    edited = EditedCheckpoint(tmp_path, "gemma3_text", shape=1).set(
         layer_types=DROP,
         _sliding_window_pattern=DROP,
         sliding_window_pattern=2,
@@ -143,55 +156,61 @@ def test_published_gemma_has_a_pattern_two_rope_bases_and_a_vision_tower(tmp_pat
         tie_word_embeddings=DROP,
         hidden_activation=DROP,
     )
-    assert draft.answers_as_before()
-    draft.config = {"model_type": "gemma3", "text_config": draft.config}
-    draft.rename("model.", "language_model.model.").tensors["vision_tower.x"] = np.zeros(3)
-    assert draft.answers_as_before()
+    assert edited.answers_as_before()
+    edited.config = {"model_type": "gemma3", "text_config": edited.config}
+    edited.rename("model.", "language_model.model.").tensors["vision_tower.x"] = np.zeros(3)
+    assert edited.answers_as_before()
 
 
 def test_published_qwen3_5_nests_its_text_model(tmp_path):
-    draft = Draft(tmp_path, "qwen3_5_text", shape=1).rename("model.", "model.language_model.")
-    draft.config["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 2, 1]}
-    draft.set(layer_types=DROP, full_attention_interval=3, partial_rotary_factor=DROP)
-    draft.config = {
+    edited = EditedCheckpoint(tmp_path, "qwen3_5_text", shape=1).rename(
+        "model.", "model.language_model."
+    )
+    edited.config["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 2, 1]}
+    edited.set(layer_types=DROP, full_attention_interval=3, partial_rotary_factor=DROP)
+    edited.config = {
         "model_type": "qwen3_5",
         "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "text_config": draft.config,
+        "text_config": edited.config,
     }
-    assert draft.answers_as_before()
+    assert edited.answers_as_before()
 
 
 def test_a_classifier_around_a_nested_text_model_is_refused(tmp_path):
-    draft = Draft(tmp_path, "gemma3_text", shape=1).set(architectures=DROP)
+    edited = EditedCheckpoint(tmp_path, "gemma3_text", shape=1).set(architectures=DROP)
     outer = {"model_type": "gemma3", "architectures": ["Gemma3ForSequenceClassification"]}
-    draft.config = outer | {"text_config": draft.config}
-    assert "Gemma3ForSequenceClassification" in refusal(draft.save())
+    edited.config = outer | {"text_config": edited.config}
+    assert "Gemma3ForSequenceClassification" in refusal(edited.save())
 
 
 def test_granite_has_two_names_for_its_layers_and_experts(tmp_path):
-    draft = Draft(tmp_path, "granitemoehybrid")
-    draft.set(layer_types=["mamba", "attention", "mamba", "mamba"], position_embedding_type="nope")
-    draft.rename("moe.router.layer.", "moe.router.")
-    draft.rename("moe.input_linear.weight", "moe.experts.gate_up_proj")
-    assert draft.rename("moe.output_linear.weight", "moe.experts.down_proj").answers_as_before()
+    edited = EditedCheckpoint(tmp_path, "granitemoehybrid")
+    edited.set(layer_types=["mamba", "attention", "mamba", "mamba"], position_embedding_type="nope")
+    edited.rename("moe.router.layer.", "moe.router.")
+    edited.rename("moe.input_linear.weight", "moe.experts.gate_up_proj")
+    assert edited.rename("moe.output_linear.weight", "moe.experts.down_proj").answers_as_before()
 
 
 def test_qwen3_experts_may_be_stacked(tmp_path):
-    draft = Draft(tmp_path, "qwen3_moe").set(num_local_experts=DROP, num_experts=4)
+    edited = EditedCheckpoint(tmp_path, "qwen3_moe").set(num_local_experts=DROP, num_experts=4)
     for prefix in (f"model.layers.{layer}.mlp.experts." for layer in range(4)):
         gate, up, down = (
-            np.stack([draft.tensors.pop(f"{prefix}{i}.{name}_proj.weight") for i in range(4)])
+            np.stack([edited.tensors.pop(f"{prefix}{i}.{name}_proj.weight") for i in range(4)])
             for name in ("gate", "up", "down")
         )
-        draft.tensors[f"{prefix}gate_up_proj"] = np.concatenate([gate, up], axis=1)
-        draft.tensors[f"{prefix}down_proj"] = down
-    assert draft.answers_as_before()
+        edited.tensors[f"{prefix}gate_up_proj"] = np.concatenate([gate, up], axis=1)
+        edited.tensors[f"{prefix}down_proj"] = down
+    assert edited.answers_as_before()
 
 
 def test_published_mamba_spells_its_table_rank_and_limits_differently(tmp_path):
-    assert Draft(tmp_path, "mamba2").set(time_step_limit=[0.0, math.inf]).answers_as_before()
-    draft = Draft(tmp_path, "mamba").set(time_step_rank="auto")
-    assert draft.rename("embeddings", "embedding").answers_as_before()
+    assert (
+        EditedCheckpoint(tmp_path, "mamba2")
+        .set(time_step_limit=[0.0, math.inf])
+        .answers_as_before()
+    )
+    edited = EditedCheckpoint(tmp_path, "mamba").set(time_step_rank="auto")
+    assert edited.rename("embeddings", "embedding").answers_as_before()
 
 
 @pytest.mark.parametrize(
@@ -229,9 +248,9 @@ def test_published_mamba_spells_its_table_rank_and_limits_differently(tmp_path):
     ],
 )
 def test_a_config_that_we_cannot_run_is_refused_by_name(tmp_path, family, change, named):
-    draft = Draft(tmp_path, family).set(**change)
-    (tmp_path / "config.json").write_text(json.dumps(draft.config))
-    (tmp_path / "model.safetensors").symlink_to(draft.original / "model.safetensors")
+    edited = EditedCheckpoint(tmp_path, family).set(**change)
+    (tmp_path / "config.json").write_text(json.dumps(edited.config))
+    (tmp_path / "model.safetensors").symlink_to(edited.original / "model.safetensors")
     assert named in refusal(tmp_path)
 
 
@@ -251,7 +270,7 @@ def test_a_config_that_we_cannot_run_is_refused_by_name(tmp_path, family, change
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, file, damage, named):
-    path = Draft(tmp_path, "llama").save(shards=2) / file
+    path = EditedCheckpoint(tmp_path, "llama").save(shards=2) / file
     if damage:
         path.write_bytes(damage(path.read_bytes()))
     else:
@@ -260,6 +279,6 @@ def test_a_damaged_file_is_named(tmp_path, file, damage, named):
 
 
 def test_integer_weights_are_refused(tmp_path):
-    draft = Draft(tmp_path, "llama")
-    draft.tensors["lm_head.weight"] = draft.tensors["lm_head.weight"].astype(np.int8)
-    assert "lm_head.weight is stored as I8" in refusal(draft.save())
+    edited = EditedCheckpoint(tmp_path, "llama")
+    edited.tensors["lm_head.weight"] = edited.tensors["lm_head.weight"].astype(np.int8)
+    assert "lm_head.weight is stored as I8" in refusal(edited.save())

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -7,8 +8,7 @@ from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
 from ekiden.protocol.forward_batch import ForwardBatch, SequenceChunk
 from tests.support import tiny_models
-from tests.support.runner_harness import RunnerHarness, error, random_tokens
-from tests.support.servers import Server
+from tests.support.runner_harness import RunnerHarness, error, model_spec, random_tokens
 
 TOKENS = random_tokens(300)  # more than one span of attention
 RECURRENT = ["mamba", "mamba2", "granitemoehybrid", "qwen3_5_text"]
@@ -19,12 +19,21 @@ EVERY_SHAPE = [
 ]
 
 
-@pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
-def test_logprobs_match_transformers_and_are_the_same_bits_by_any_route(family, shape):
-    folder = tiny_models.cached(family, **shape)
-    alone = RunnerHarness(folder, threads=1).prompt_logprobs(TOKENS)
-    assert error(alone, folder, TOKENS) < 1e-3
+@functools.cache
+def in_one_chunk(folder, tokens):
+    return RunnerHarness(folder, threads=1).prompt_logprobs(tokens)
 
+
+@pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
+def test_logprobs_match_transformers(family, shape):
+    folder = tiny_models.cached(family, **shape)
+    assert error(in_one_chunk(folder, TOKENS), folder, TOKENS) < 1e-3
+
+
+@pytest.mark.parametrize(("family", "shape"), EVERY_SHAPE)
+def test_chunks_batches_threads_and_block_sizes_change_no_bit(family, shape):
+    folder = tiny_models.cached(family, **shape)
+    alone = in_one_chunk(folder, TOKENS)
     rng = random.Random(family)
     harness = RunnerHarness(folder, threads=3, seed=1, block_size=rng.choice([1, 5, 8, 16, 48]))
     sequences = [harness.sequence(TOKENS[:length]) for length in (300, 34, 17, 2)]
@@ -35,17 +44,26 @@ def test_logprobs_match_transformers_and_are_the_same_bits_by_any_route(family, 
         assert sequence.logprobs == alone[: len(sequence.tokens) - 1]
 
 
-def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
+@pytest.fixture(scope="module")
+def real_model():
     from tokenizers import Tokenizer
 
     folder = fetch(DEFAULT_MODEL)
     text = "".join(
         f"Leg {n} of the relay is {n * 3} km long, and ends by a lake. " for n in range(15)
     )
-    tokens = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
-    alone = RunnerHarness(folder).prompt_logprobs(tokens)
-    assert error(alone, folder, tokens) < 0.05
+    return folder, tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
 
+
+@pytest.mark.slow
+def test_real_weights_match_transformers(real_model):
+    assert error(in_one_chunk(*real_model), *real_model) < 0.05
+
+
+@pytest.mark.slow
+def test_real_weights_give_the_same_bits_when_chunked(real_model):
+    folder, tokens = real_model
+    alone = RunnerHarness(folder).prompt_logprobs(tokens)
     harness = RunnerHarness(folder, threads=1, seed=1)
     chunked, other = harness.sequence(tokens), harness.sequence(TOKENS)
     for count in (1, 2, 13, 1, 240, 1, len(tokens)):
@@ -55,13 +73,17 @@ def test_real_weights_match_transformers_and_are_the_same_bits_when_chunked():
 
 @pytest.mark.parametrize(
     ("stored", "dtype", "tolerance"),
-    [("bfloat16", "auto", 0.05), ("float16", "auto", 0.05), ("bfloat16", "float32", 1e-3)],
+    [
+        ("bfloat16", "auto", 0.05),
+        pytest.param("float16", "auto", 0.05, marks=pytest.mark.slow),
+        ("bfloat16", "float32", 1e-3),
+    ],
 )
 def test_16_bit_checkpoints_match_transformers(stored, dtype, tolerance):
     folder = tiny_models.cached("llama", dtype=stored, **tiny_models.SHAPES["llama"][1])
     harness = RunnerHarness(folder, dtype=dtype)
     assert error(harness.prompt_logprobs(TOKENS[:40]), folder, TOKENS[:40]) < tolerance
-    assert harness.runner.fingerprint.dtype == (stored if dtype == "auto" else dtype)
+    assert harness.runner.spec.fingerprint.dtype == (stored if dtype == "auto" else dtype)
 
 
 @pytest.mark.parametrize("family", RECURRENT)
@@ -76,7 +98,7 @@ def test_a_token_applied_twice_would_be_noticed(family):
 
 
 @pytest.mark.parametrize("family", RECURRENT)
-def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
+def test_the_last_occupants_state_is_ignored_although_it_would_change_the_result(family):
     harness = RunnerHarness(tiny_models.cached(family))
     state = [group.kind for group in harness.layout.groups].index(Kind.STATE)
     right = harness.prompt_logprobs(TOKENS[:20])
@@ -107,11 +129,14 @@ def test_the_last_occupants_state_is_ignored_and_would_be_noticed(family):
     ],
 )
 def test_layers_of_one_kind_share_a_group(family, groups):
-    layout = RunnerHarness(tiny_models.cached(family)).layout
+    layout = model_spec(tiny_models.cached(family)).layout
     assert [(group.kind, group.window) for group in layout.groups] == groups
 
 
-def test_one_flag_sizes_every_pool_and_the_status_shows_each():
+@pytest.mark.slow
+def test_one_flag_sizes_every_pool():
+    from tests.support.servers import Server
+
     model = tiny_models.cached("qwen3_5_text")
     with Server("--kv-cache-memory-bytes", "8M", model=model) as server:
         server.complete(list(TOKENS[:40]), max_tokens=1)
@@ -121,7 +146,7 @@ def test_one_flag_sizes_every_pool_and_the_status_shows_each():
     assert 0.99 < sum(p["blocks"]["total"] * p["block_bytes"] for p in pools) / 2**23 <= 1
 
 
-def test_a_window_wider_than_one_span_of_scores_matches_transformers():
+def test_a_window_wider_than_one_span_matches_transformers():
     folder, tokens = tiny_models.cached("mistral", sliding_window=270), random_tokens(600)
     alone = RunnerHarness(folder).prompt_logprobs(tokens)
     assert error(alone, folder, tokens) < 1e-3

@@ -13,14 +13,20 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from ekiden.backends.cuda.batch import BatchShape, CudaInputBatch
-from ekiden.backends.cuda.operations import CudaOperations, Matrix
-from ekiden.models.loader.checkpoint import Checkpoint
-from ekiden.models.registry import build_model
+from ekiden.backends.cuda.operations import CudaOperations
+from ekiden.backends.cuda.pools import CudaKVPool
+from ekiden.backends.cuda.weights import CudaWeights, LoadedLinear
+from ekiden.backends.kv_layout import cache_views, plan_cache
+from ekiden.backends.weights import Linear, Weight
+from ekiden.engine.model_runner import forward_pass
+from ekiden.kv_cache.model_spec import LayerCache
+from ekiden.models.model import Model
 
 META = torch.device("meta")
 # Each pass is (rows, whether it is decoding).
@@ -39,39 +45,53 @@ def tensor(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def begin(ops, rows, decoding):
-    for index, pool in enumerate(ops._ordered_pools()):
-        pool.allocate(index, 2**16, META)
-    shape = BatchShape(rows, rows, rows, rows, len(ops._pools), decoding)
-    ops._begin(CudaInputBatch(shape, tensor(2**20, dtype=torch.int32)))
+def array(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def operations(weights, caches, dtype, rows, decoding):
+    spec = plan_cache(caches, 16, dtype)
+    pools = [CudaKVPool(spec, index) for index in range(len(spec.groups))]
+    for pool in pools:
+        pool.allocate(2**16, META)
+    shape = BatchShape(rows, rows, rows, rows, len(pools), decoding)
+    batch = CudaInputBatch(shape, tensor(2**20, dtype=torch.int32))
+    return CudaOperations(batch, weights, cache_views(pools), programs=512)
+
+
+def without_data(weights, name, rows, in_features, **fields):
+    linear = Linear(name, (Weight(Path(), 0, "bfloat16", (rows, in_features)),), **fields)
+    weights.layers[name] = LoadedLinear(
+        linear, tensor(rows, in_features, dtype=weights.dtype), None
+    )
+    return linear
 
 
 def attention(dtype, heads, group, dim, phases):
-    ops = CudaOperations(16, dtype, META, programs=512)
-    cache = ops.attention_cache(heads, dim, None)
+    cache = LayerCache(0, "attention", heads, dim)
     for rows, decoding in phases:
-        begin(ops, rows, decoding)
+        ops = operations(CudaWeights(dtype, META), [cache], dtype, rows, decoding)
         q, k = tensor(rows, heads * group * dim), tensor(rows, heads * dim)
         ops.paged_attention(q, k, tensor(*k.shape, dtype=getattr(torch, dtype)), cache, 0.1)
 
 
 def the_rest(rows, decoding):
-    ops = CudaOperations(16, "bfloat16", META, programs=512)
-    narrow = partial(tensor, dtype=torch.bfloat16)
-    convolution, mamba = ops.conv_cache(8192, 4), ops.ssm_cache(1, 4096, 16)
-    mamba2, delta = ops.ssm_cache(64, 64, 128), ops.ssm_cache(32, 128, 128)
-    begin(ops, rows, decoding)
-    x = ops.select_logit_rows(ops.embed(Matrix([], values=narrow(1000, 4096)), 2.0))
-    y = ops.rms_norm(ops.add(x, x), tensor(4096), 1e-6, 4096)
-    ops.rope(y, tensor(64), 128)
-    ops.causal_conv1d(narrow(rows, 8192), tensor(4, 8192), tensor(8192), convolution)
+    weights, narrow = CudaWeights("bfloat16", META), partial(tensor, dtype=torch.bfloat16)
+    conv, mamba = LayerCache(0, "conv", 1, 8192, 4), LayerCache(0, "ssm", 1, 4096, 16)
+    mamba2, delta = LayerCache(1, "ssm", 64, 64, 128), LayerCache(2, "ssm", 32, 128, 128)
+    ops = operations(weights, [conv, mamba, mamba2, delta], "bfloat16", rows, decoding)
+    x = ops.select_logit_rows(ops.embed(without_data(weights, "table", 1000, 4096), 2.0))
+    y = ops.rms_norm(ops.add(x, x), array(4096), 1e-6, 4096)
+    ops.rope(y, array(64), 128)
+    ops.causal_conv1d(narrow(rows, 8192), array(4, 8192), array(8192), conv)
     small, wide, steps = narrow(rows, 16), tensor(rows, 1024), tensor(rows, 64)
-    dt = ops.softplus(y, tensor(4096), 0.0, 9.0)
-    ops.selective_scan(x, dt, tensor(16, 4096), small, small, tensor(4096), mamba)
-    ops.mamba2_scan(x, steps, tensor(64), wide, wide, tensor(64), mamba2)
-    ops.gated_delta_rule(y, y, x, steps, tensor(32), narrow(rows, 32), delta)
-    experts = [Matrix([], values=narrow(128 * n, k)) for n, k in ((8192, 4096), (4096, 4096))]
-    ops.soft_cap(ops.fused_moe(y, narrow(rows, 128), experts, 8, renormalize=True), 30.0)
+    dt = ops.softplus(y, array(4096), 0.0, 9.0)
+    ops.selective_scan(x, dt, array(16, 4096), small, small, array(4096), mamba)
+    ops.mamba2_scan(x, steps, array(64), wide, wide, array(64), mamba2)
+    ops.gated_delta_rule(y, y, x, steps, array(32), narrow(rows, 32), delta)
+    gate_up = without_data(weights, "up", 128 * 8192, 4096, activation="silu", num_experts=128)
+    down = without_data(weights, "down", 128 * 4096, 4096, num_experts=128)
+    ops.soft_cap(ops.fused_moe(y, narrow(rows, 128), gate_up, down, 8, renormalize=True), 30.0)
 
 
 def real_sizes(phases):
@@ -84,13 +104,10 @@ def real_sizes(phases):
 
 def whole_model(argument, phases):
     dtype, folder = argument.split(":", 1)
-    ops = CudaOperations(16, dtype, META, programs=512)
-    model = build_model(Checkpoint(Path(folder)), ops)
-    for matrix in ops._matrices:
-        matrix.load(getattr(torch, dtype), META)
+    model, weights = Model(Path(folder)), CudaWeights(dtype, META)
+    weights.load(model.linears)
     for phase in phases:
-        begin(ops, *phase)
-        model()
+        forward_pass(model.decoder, operations(weights, model.caches, dtype, *phase))
 
 
 def main():

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
@@ -47,8 +48,15 @@ class Stream:
         pass
 
 
-def install(monkeypatch, free_bytes, weight_bytes, peak_bytes):
-    launch = InterpretedFunction.run
+def install(monkeypatch, free_bytes, weight_bytes, bytes_per_row):
+    """Peak memory follows the most rows that a matrix product has had since the last reset."""
+    launch, linear, rows = InterpretedFunction.run, functional.linear, []
+
+    def counted_linear(x, *arguments):
+        rows.append(len(x))
+        return linear(x, *arguments)
+
+    monkeypatch.setattr(functional, "linear", counted_linear)
 
     @contextmanager
     def capture(graph, pool, stream):
@@ -66,9 +74,9 @@ def install(monkeypatch, free_bytes, weight_bytes, peak_bytes):
         "stream": nullcontext,
         "graph": capture,
         "graph_pool_handle": tuple,
-        "reset_peak_memory_stats": lambda: None,
+        "reset_peak_memory_stats": rows.clear,
         "memory_reserved": lambda: weight_bytes,
-        "max_memory_reserved": lambda: peak_bytes,
+        "max_memory_reserved": lambda: weight_bytes + bytes_per_row * max(rows, default=0),
         "mem_get_info": lambda: (free_bytes, None),
     }
     for name, part in parts.items():

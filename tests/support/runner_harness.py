@@ -7,6 +7,7 @@ import numpy as np
 from ekiden.config.options import make_options
 from ekiden.engine.model_runner import ModelRunner
 from ekiden.kv_cache.layout import Kind
+from ekiden.models.model import Model
 from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, PromptLogprobs, SequenceChunk
 
 
@@ -18,6 +19,11 @@ def random_tokens(count, seed=0):
 def make_runner(folder, **flags):
     options = make_options(**flags)
     return ModelRunner(folder, options.model, options.cache.block_size)
+
+
+def model_spec(folder, **flags):
+    options = make_options(**flags)
+    return Model(folder).spec(options.model, options.cache.block_size)
 
 
 def read_block(pool, block):
@@ -46,7 +52,7 @@ class RunnerHarness:
 
     def __init__(self, folder, tokens=1024, seed=0, **options):
         self.runner = make_runner(folder, **{"threads": 2, **options})
-        self.layout = layout = self.runner.layout
+        self.layout = layout = self.runner.spec.layout
         counts = [8 + (g.kind is not Kind.STATE) * layout.blocks_for(tokens) for g in layout.groups]
         self.pools = self.runner.allocate(counts)
         for pool in self.pools:
@@ -85,7 +91,7 @@ class RunnerHarness:
 
 
 class HarnessSequence:
-    """Scores each of its tokens after the first. Blocks behind a window turn into NaN."""
+    """Gets the log probability of each token but the first."""
 
     def __init__(self, harness, tokens):
         self.harness, self.tokens, self.done, self.logprobs = harness, tokens, 0, []
@@ -94,12 +100,11 @@ class HarnessSequence:
     def next_chunk(self, count):
         start, self.done = self.done, min(self.done + count, len(self.tokens))
         tables = tuple(self._table(index, start) for index in range(len(self.blocks)))
-        prompt_logprobs = PromptLogprobs(0, self.tokens[start + 1 : self.done + 1], top=2)
-        return SequenceChunk(
-            self.tokens[start : self.done], start, tables, prompt_logprobs=prompt_logprobs
-        )
+        wanted = PromptLogprobs(0, self.tokens[start + 1 : self.done + 1], top=2)
+        return SequenceChunk(self.tokens[start : self.done], start, tables, prompt_logprobs=wanted)
 
     def _table(self, index, start):
+        """Blocks behind a sliding window turn into NaN."""
         layout, blocks = self.harness.layout, self.blocks[index]
         group = layout.groups[index]
         while len(blocks) < (1 if group.kind is Kind.STATE else layout.blocks_for(self.done)):

@@ -1,20 +1,20 @@
-"""Turns a `ForwardBatch` into forward passes of one model. It keeps nothing about any request."""
+"""Runs a `ForwardBatch` through the model, and samples. It keeps nothing about any request."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from ekiden.backends.cuda import gpus
-from ekiden.backends.interface import Array, Device, DevicePool
+from ekiden.backends.interface import Array, Backend, Device, DevicePool, Tensor
 from ekiden.config.options import ModelOptions
-from ekiden.errors import EkidenError
-from ekiden.models.loader.checkpoint import Checkpoint
-from ekiden.models.registry import build_model
+from ekiden.kv_cache.model_spec import ModelSpec
+from ekiden.models.layers.decoder import Decoder
+from ekiden.models.model import Model
 from ekiden.protocol.forward_batch import (
     BlockTable,
     ForwardBatch,
@@ -23,176 +23,177 @@ from ekiden.protocol.forward_batch import (
     SequenceOutput,
 )
 from ekiden.protocol.requests import Logprob, Sampling
-from ekiden.protocol.tickets import Fingerprint
-
-_DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
-
-Q = TypeVar("Q")
-R = TypeVar("R")
-
-
-@dataclass
-class _Pass:
-    """As much of a step as the device takes at once."""
-
-    chunks: list[SequenceChunk] = field(default_factory=list)
-    rows: int = 0
-    logit_rows: list[int] = field(default_factory=list)  # the rows whose logits are wanted
-    sources: list[tuple[int, int]] = field(default_factory=list)  # their (chunk, row) in the step
 
 
 class ModelRunner:
     def __init__(self, folder: Path, options: ModelOptions, block_size: int) -> None:
-        checkpoint = Checkpoint(folder)
-        dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
-        self._device = _open_device(options, block_size, dtype)
+        if options.device == "cuda":
+            gpus.require()  # before the weights are read
+        model = Model(folder)
+        self.spec = spec = model.spec(options, block_size)
+        self._device = _open_device(options, spec)
+        linears = [dataclasses.replace(each, format=spec.quantization) for each in model.linears]
+        self._device.load(linears, model.checkpoint.identity())
+        self._forward_pass = partial(forward_pass, model.decoder)
         self.default_batched_tokens = self._device.default_batched_tokens
-        self._model = build_model(checkpoint, self._device)
-        self.vocab_size = self._model.vocab_size
-        self.max_model_len = _model_len(self._model.max_positions, options.max_model_len)
-        self.layout = self._device.layout()
-        content = self._device.load(checkpoint.identity(), checkpoint.digest)
-        weights = checkpoint.config.digest(content)
-        precision = f"{dtype}+{options.quantization}" if options.quantization else dtype
-        self.fingerprint = Fingerprint(weights, precision, block_size, self.layout.digest())
+        self.vocab_size, self.max_model_len = spec.vocab_size, spec.max_model_len
+        self.layout, self.fingerprint = spec.layout, spec.fingerprint
 
     def spare_bytes(self, allowance: int | None) -> int:
-        """How large a cache fits on the GPU. A host's memory is divided before engines start."""
+        """How large a KV cache fits on the GPU. A host's memory is divided before engines start."""
         from ekiden.backends.cuda.device import CudaDevice
 
         assert isinstance(self._device, CudaDevice)
-        return self._device.spare_bytes(self._model, allowance)
+        return self._device.spare_bytes(self._forward_pass, allowance)
 
     def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]:
         """Return one pool for each group, as [blocks, block_bytes] bytes."""
         self._pools = self._device.allocate(blocks)
-        self._device.capture(self._model)
+        self._device.capture(self._forward_pass)
         return self._pools
 
     def warm_up(self) -> None:
         """Run one token, so that the first request finds everything loaded."""
         saved = [(pool, pool[0].copy()) for pool in self._pools if isinstance(pool, np.ndarray)]
+        tables = (BlockTable(0, (0,)),) * len(self._pools)
         metadata = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        self.run(
-            ForwardBatch(
-                (SequenceChunk((0,), 0, (BlockTable(0, (0,)),) * len(self._pools), metadata),)
-            )
-        )
+        self.run(ForwardBatch((SequenceChunk((0,), 0, tables, metadata),)))
         for pool, block in saved:
             pool[0] = block
 
     def run(self, batch: ForwardBatch) -> tuple[SequenceOutput, ...]:
-        device = self._device
+        device, vocab_size = self._device, self.spec.vocab_size
         for chunk in batch.chunks:
-            if not chunk.tokens or min(chunk.tokens) < 0 or max(chunk.tokens) >= self.vocab_size:
+            if not chunk.tokens or min(chunk.tokens) < 0 or max(chunk.tokens) >= vocab_size:
                 raise ValueError("a chunk is empty, or has a token outside the vocabulary")
-        sampled: list[list[tuple[int, Logprob | None]]] = [[] for _ in batch.chunks]
-        prompt_logprobs: list[list[Logprob]] = [[] for _ in batch.chunks]
+        results = [_ChunkResult(chunk) for chunk in batch.chunks]
         for copy in batch.before:
             device.copy(copy)
-        for part in self._passes(batch.chunks):
+        for part in _micro_batches(results, device.max_rows, device.max_logit_rows):
             logits = device.forward(part.chunks, part.logit_rows)
-            rows = [(at, batch.chunks[i], row, i) for at, (i, row) in enumerate(part.sources)]
-            asked = [(i, (at, *s)) for at, chunk, row, i in rows if (s := _target_at(chunk, row))]
-            _scatter(prompt_logprobs, asked, partial(device.logprobs, logits))
-            # In rounds: a draft token is verified by the sample before it.
-            while due := [
-                (i, (at, d)) for at, p, row, i in rows if (d := _sampling_at(p, row, sampled[i]))
-            ]:
-                _scatter(sampled, due, partial(device.sample, logits))
+            self._prompt_logprobs(logits, part)
+            self._sample(logits, part)
         for copy in batch.after:
             device.copy(copy)
         device.synchronize()
-        return tuple(map(_output, sampled, prompt_logprobs))
+        return tuple(result.output() for result in results)
 
-    def _passes(self, chunks: Sequence[SequenceChunk]) -> Iterator[_Pass]:
-        """Cut a step to the device's limits, which bounds memory and changes no result."""
-        max_rows, max_logit_rows = self._device.max_rows, self._device.max_logit_rows
-        part = _Pass()
-        for index, chunk in enumerate(chunks):
-            wanted, start = _logit_rows(chunk), 0
-            while start < len(chunk.tokens):
-                if part.rows == max_rows or len(part.logit_rows) == max_logit_rows:
-                    yield part
-                    part = _Pass()
-                stop = min(len(chunk.tokens), start + max_rows - part.rows)
-                room = max_logit_rows - len(part.logit_rows)
-                if len(wanted) > room:
-                    stop = min(stop, wanted[room])
-                taken = [row for row in wanted[:room] if row < stop]
-                del wanted[: len(taken)]
-                part.chunks.append(
-                    SequenceChunk(chunk.tokens[start:stop], chunk.start + start, chunk.tables)
-                )
-                part.logit_rows += [part.rows + row - start for row in taken]
-                part.sources += [(index, row) for row in taken]
-                part.rows += stop - start
-                start = stop
-        if part.chunks:
-            yield part
+    def _prompt_logprobs(self, logits: Any, part: "_MicroBatch") -> None:
+        results, wanted = [], []
+        for index, (result, row) in enumerate(part.sources):
+            if target := result.target_at(row):
+                results.append(result)
+                wanted.append((index, *target))
+        for result, logprob in zip(results, self._device.logprobs(logits, wanted), strict=True):
+            result.prompt_logprobs.append(logprob)
+
+    def _sample(self, logits: Any, part: "_MicroBatch") -> None:
+        """In rounds, since a draft token's row counts only if the sample before accepted it."""
+        while True:
+            results, wanted = [], []
+            for index, (result, row) in enumerate(part.sources):
+                if metadata := result.sampling_at(row):
+                    results.append(result)
+                    wanted.append((index, metadata))
+            if not wanted:
+                return
+            samples = self._device.sample(logits, wanted)
+            for result, (token, logprob) in zip(results, samples, strict=True):
+                result.tokens.append(token)
+                if logprob is not None:
+                    result.logprobs.append(logprob)
 
 
-def _open_device(options: ModelOptions, block_size: int, dtype: str) -> Device:
-    # Each is slow to import, and needs nothing of the other's.
+def forward_pass(decoder: Decoder, ops: Backend) -> Tensor:
+    x = decoder.embed(ops)
+    for layer in decoder.layers:
+        x = layer(ops, x)
+    return decoder.head(ops, x)
+
+
+def _open_device(options: ModelOptions, spec: ModelSpec) -> Device:
+    # Each back end is slow to import, and needs nothing of the other's.
     if options.device == "cuda":
-        gpus.require()
         from ekiden.backends.cuda.device import CudaDevice
 
-        return CudaDevice(block_size, dtype, options.threads or 1)
+        return CudaDevice(spec.cache, spec.dtype, options.threads or 1)
     from ekiden.backends.cpu.device import CpuDevice
 
-    return CpuDevice(block_size, dtype, options.threads or 1, options.quantization is not None)
+    return CpuDevice(spec.cache, options.threads or 1)
 
 
-def _scatter(
-    results: list[list[R]], asked: Sequence[tuple[int, Q]], answer: Callable[[list[Q]], list[R]]
-) -> None:
-    """Ask the device everything at once, and give each answer to the chunk that asked."""
-    for (index, _), result in zip(asked, answer([question for _, question in asked]), strict=True):
-        results[index].append(result)
+class _ChunkResult:
+    """What one chunk asks of each of its rows, and what it has got so far."""
 
+    def __init__(self, chunk: SequenceChunk) -> None:
+        self.chunk = chunk
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
 
-def _logit_rows(chunk: SequenceChunk) -> list[int]:
-    wanted, last = chunk.prompt_logprobs, len(chunk.tokens) - 1
-    rows = list(range(wanted.first_row, wanted.first_row + len(wanted.targets))) if wanted else []
-    return (
-        sorted({*rows, *range(last - chunk.sample.num_draft_tokens, last + 1)})
-        if chunk.sample
-        else rows
-    )
+    def logit_rows(self) -> list[int]:
+        rows: set[int] = set()
+        if wanted := self.chunk.prompt_logprobs:
+            rows.update(range(wanted.first_row, wanted.first_row + len(wanted.targets)))
+        if metadata := self.chunk.sample:
+            count = len(self.chunk.tokens)
+            rows.update(range(count - 1 - metadata.num_draft_tokens, count))
+        return sorted(rows)
 
-
-def _target_at(chunk: SequenceChunk, row: int) -> tuple[int, int] | None:
-    """The target and the number of alternatives, if this row has a prompt logprob."""
-    if (wanted := chunk.prompt_logprobs) and 0 <= row - wanted.first_row < len(wanted.targets):
-        return wanted.targets[row - wanted.first_row], wanted.top
-    return None
-
-
-def _sampling_at(
-    chunk: SequenceChunk, row: int, sampled: Sequence[tuple[int, Logprob | None]]
-) -> SamplingMetadata | None:
-    """What to sample from this row: nothing in the prompt, or after a rejected draft token."""
-    metadata = chunk.sample
-    if metadata is None or row != len(chunk.tokens) - 1 - metadata.num_draft_tokens + len(sampled):
+    def target_at(self, row: int) -> tuple[int, int] | None:
+        """The target token and the number of alternatives, if this row has a prompt logprob."""
+        wanted = self.chunk.prompt_logprobs
+        if wanted and 0 <= row - wanted.first_row < len(wanted.targets):
+            return wanted.targets[row - wanted.first_row], wanted.top
         return None
-    if not sampled:
-        return metadata
-    if sampled[-1][0] != chunk.tokens[row]:
-        return None
-    return replace(metadata, output=(*metadata.output, *(token for token, _ in sampled)))
+
+    def sampling_at(self, row: int) -> SamplingMetadata | None:
+        """How to sample this row, if it is the next one and no draft token was rejected."""
+        metadata, inputs, sampled = self.chunk.sample, self.chunk.tokens, self.tokens
+        if metadata is None or row != len(inputs) - 1 - metadata.num_draft_tokens + len(sampled):
+            return None
+        if not sampled:
+            return metadata
+        if sampled[-1] != inputs[row]:
+            return None
+        return replace(metadata, output=(*metadata.output, *sampled))
+
+    def output(self) -> SequenceOutput:
+        return SequenceOutput(tuple(self.tokens), tuple(self.logprobs), tuple(self.prompt_logprobs))
 
 
-def _output(
-    sampled: Sequence[tuple[int, Logprob | None]], prompt_logprobs: Sequence[Logprob]
-) -> SequenceOutput:
-    logprobs = tuple(logprob for _, logprob in sampled if logprob is not None)
-    return SequenceOutput(tuple(token for token, _ in sampled), logprobs, tuple(prompt_logprobs))
+class _MicroBatch:
+    """As much of a batch as the device takes in one forward pass."""
+
+    def __init__(self) -> None:
+        self.chunks: list[SequenceChunk] = []
+        self.rows = 0
+        self.logit_rows: list[int] = []
+        self.sources: list[tuple[_ChunkResult, int]] = []  # each logit row's chunk, and row there
 
 
-def _model_len(limit: int | None, wanted: int | None) -> int:
-    if wanted is not None and limit is not None and wanted > limit:
-        raise EkidenError(
-            f"--max-model-len is {wanted:,}, but the model supports at most {limit:,} tokens."
-        )
-    return wanted or limit or _DEFAULT_MODEL_LEN
+def _micro_batches(
+    results: Sequence[_ChunkResult], max_rows: int, max_logit_rows: int
+) -> Iterator[_MicroBatch]:
+    """Cut a batch to the device's limits, which bounds memory and changes no result."""
+    part = _MicroBatch()
+    for result in results:
+        chunk, wanted, start = result.chunk, result.logit_rows(), 0
+        while start < len(chunk.tokens):
+            if part.rows == max_rows or len(part.logit_rows) == max_logit_rows:
+                yield part
+                part = _MicroBatch()
+            stop = min(len(chunk.tokens), start + max_rows - part.rows)
+            room = max_logit_rows - len(part.logit_rows)
+            if len(wanted) > room:
+                stop = min(stop, wanted[room])
+            taken = [row for row in wanted[:room] if row < stop]
+            del wanted[: len(taken)]
+            tokens = chunk.tokens[start:stop]
+            part.chunks.append(SequenceChunk(tokens, chunk.start + start, chunk.tables))
+            part.logit_rows += [part.rows + row - start for row in taken]
+            part.sources += [(result, row) for row in taken]
+            part.rows += stop - start
+            start = stop
+    if part.chunks:
+        yield part

@@ -1,4 +1,4 @@
-"""The shape of a model's cache: a list of groups, each with its own pool of blocks."""
+"""The shape of a model's KV cache: a list of groups, each with its own pool of blocks."""
 
 import hashlib
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Layout:
         return -(-tokens // self.block_size)
 
     def needed(self, group: Group, position: int) -> range:
-        """The indices of the blocks without which a sequence cannot go on from `position`."""
+        """The indices of the blocks that a sequence needs to continue from `position`."""
         if group.kind is Kind.STATE:
             return range(min(position, 1))
         oldest = max(position - group.window + 1, 0) if group.kind is Kind.WINDOW else 0

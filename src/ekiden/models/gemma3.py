@@ -5,9 +5,9 @@ from dataclasses import replace
 from ekiden.backends.interface import Array
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, DecoderLayer, RMSNorm, decoder
+from ekiden.models.layers.decoder import Decoder, DecoderLayer, decoder, layer_indices
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.stack import layer_indices
+from ekiden.models.layers.norm import RMSNorm
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -40,7 +40,7 @@ def build(root: Scope) -> Decoder:
     def norm(scope: Scope) -> RMSNorm:
         return RMSNorm(scope, root.hidden, config.number("rms_norm_eps"), zero_centred=True)
 
-    def block(layer: Scope, kind: str) -> DecoderLayer:
+    def decoder_layer(layer: Scope, kind: str) -> DecoderLayer:
         attention = Attention(
             layer / "self_attn",
             frequencies[kind],
@@ -55,10 +55,12 @@ def build(root: Scope) -> Decoder:
         norms = [norm(layer / f"{name}_layernorm") for name in names]
         return DecoderLayer([norms[0], attention, norms[1]], [norms[2], mlp, norms[3]])
 
-    blocks = [block(root / "model.layers" / index, kind) for index, kind in enumerate(kinds)]
+    layers = [
+        decoder_layer(root.layer("model.layers", index), kind) for index, kind in enumerate(kinds)
+    ]
     capped = config.has("final_logit_softcapping")
     return replace(
-        decoder(root, blocks, norm(root / "model.norm")),
+        decoder(root, layers, norm(root / "model.norm")),
         embedding_scale=root.hidden**0.5,
         logit_soft_cap=config.number("final_logit_softcapping") if capped else None,
     )

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
-from ekiden.models.layers.mlp import SparseMoE, require_silu, stacked_experts, two_linears
+from ekiden.models.layers.decoder import Decoder, Module, layer_indices, pre_norm_decoder
+from ekiden.models.layers.mlp import GatedMLP, SparseMoE, require_silu, stacked_experts
 from ekiden.models.layers.recurrent import Mamba2Mixer, Mamba2Shape
-from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -32,7 +31,7 @@ def build(root: Scope) -> Decoder:
         return attention, _mlp(layer)
 
     return replace(
-        pre_norm_stack(root, branches, residual_scale=config.number("residual_multiplier", 1.0)),
+        pre_norm_decoder(root, branches, residual_scale=config.number("residual_multiplier", 1.0)),
         embedding_scale=config.number("embedding_multiplier", 1.0),
         logit_scale=1 / config.number("logits_scaling", 1.0),
     )
@@ -54,19 +53,17 @@ def _mamba_shape(config: HFConfig) -> Mamba2Shape:
 
 def _mlp(layer: Scope) -> Module:
     require_silu(layer)
-    ops, width = layer.ops, layer.config.size("shared_intermediate_size", 1024)
-    both = layer.weight("shared_mlp.input_linear.weight", 2 * width, layer.hidden)
-    gated = ops.gated_matrix(both.rows(0, width), both.rows(width, 2 * width), "silu")
-    down = (layer / "shared_mlp").linear(width, output_linear=layer.hidden)
-    shared = two_linears(ops, gated, down)
+    scope, width = layer / "shared_mlp", layer.config.size("shared_intermediate_size", 1024)
+    gate_up = scope.linear(layer.hidden, activation="silu", input_linear=2 * width)
+    shared = GatedMLP(gate_up, scope.linear(width, output_linear=layer.hidden))
     count = layer.config.size("num_local_experts", 8, least=0)
     if count == 0:
         return shared
-    mixture = _mixture(layer / "block_sparse_moe", count)
-    return lambda x: ops.add(mixture(x), shared(x))
+    moe = _moe(layer / "block_sparse_moe", count)
+    return lambda ops, x: ops.add(moe(ops, x), shared(ops, x))
 
 
-def _mixture(scope: Scope, count: int) -> SparseMoE:
+def _moe(scope: Scope, count: int) -> SparseMoE:
     names = ("router.layer.weight", "input_linear.weight", "output_linear.weight")  # as published
     if scope.has("router.weight"):
         names = ("router.weight", "experts.gate_up_proj", "experts.down_proj")

@@ -2,9 +2,8 @@
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.decoder import Decoder, Module, pre_norm_decoder
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
 
 
@@ -17,4 +16,4 @@ def build(root: Scope) -> Decoder:
         attention = Attention(layer / "self_attn", frequencies, bias=config.flag("attention_bias"))
         return attention, gated_mlp(layer / "mlp", bias=config.flag("mlp_bias"))
 
-    return pre_norm_stack(root, branches)
+    return pre_norm_decoder(root, branches)

@@ -2,9 +2,8 @@
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.decoder import Decoder, Module, pre_norm_decoder
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
 
 
@@ -19,4 +18,4 @@ def build(root: Scope) -> Decoder:
     def branches(layer: Scope, index: int) -> tuple[Module, Module]:
         return Attention(layer / "self_attn", frequencies, window=window), gated_mlp(layer / "mlp")
 
-    return pre_norm_stack(root, branches)
+    return pre_norm_decoder(root, branches)

@@ -4,9 +4,8 @@ import math
 
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.decoder import Decoder, Module, layer_indices, pre_norm_decoder
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -22,7 +21,7 @@ def build(root: Scope) -> Decoder:
         )
         return attention, gated_mlp(layer / "mlp")
 
-    return pre_norm_stack(root, branches)
+    return pre_norm_decoder(root, branches)
 
 
 def set_defaults(config: HFConfig) -> None:

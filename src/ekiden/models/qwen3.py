@@ -3,9 +3,8 @@
 from ekiden.models import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.decoder import Decoder, Module, pre_norm_decoder
 from ekiden.models.layers.mlp import gated_mlp
-from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
 
 
@@ -22,4 +21,4 @@ def build(root: Scope) -> Decoder:
         )
         return attention, gated_mlp(layer / "mlp")
 
-    return pre_norm_stack(root, branches)
+    return pre_norm_decoder(root, branches)

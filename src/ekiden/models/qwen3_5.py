@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from ekiden.backends.interface import Tensor
+from ekiden.backends.interface import Backend, Tensor
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module, RMSNorm
+from ekiden.models.layers.decoder import Decoder, Module, layer_indices, pre_norm_decoder
 from ekiden.models.layers.mlp import gated_mlp
+from ekiden.models.layers.norm import RMSNorm
 from ekiden.models.layers.recurrent import CausalConv1d, decay_rates
-from ekiden.models.layers.stack import layer_indices, pre_norm_stack
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -27,31 +27,29 @@ class GatedDeltaNet:
             config.reject("linear_num_key_heads", "a divisor of linear_num_value_heads")
         keys, values = key_heads * key_dim, heads * dim
         mixed, kernel_size = 2 * keys + values, config.size("linear_conv_kernel_dim", 4)
-        self.ops = ops = scope.ops
         self.widths, self.mixed_widths = (mixed, values, heads, heads), (keys, keys, values)
-        self.input = scope.linear(
+        self.in_proj = scope.linear(
             scope.hidden, in_proj_qkv=mixed, in_proj_z=values, in_proj_b=heads, in_proj_a=heads
         )
-        self.convolution = CausalConv1d(scope / "conv1d", mixed, kernel_size, bias=False)
+        self.conv1d = CausalConv1d(scope / "conv1d", mixed, kernel_size, bias=False)
         # With these weights, an RMS norm gives keys length 1, and queries 1 / sqrt(key_dim).
         self.key_dim = key_dim
-        self.key_weight = ops.parameter(np.full(keys, key_dim**-0.5))
-        self.query_weight = ops.parameter(np.full(keys, 1 / key_dim))
-        self.dt_bias = scope.parameter("dt_bias", heads)
-        self.a = ops.parameter(decay_rates(scope, heads))
-        self.cache = ops.ssm_cache(heads, dim, key_dim)
+        self.key_weight = np.full(keys, key_dim**-0.5)
+        self.query_weight = np.full(keys, 1 / key_dim)
+        self.dt_bias = scope.floats("dt_bias", heads)
+        self.a = decay_rates(scope, heads)
+        self.cache = scope.ssm_cache(heads, dim, key_dim)
         self.norm = RMSNorm(scope / "norm", dim, config.number("rms_norm_eps"), heads=heads)
-        self.output = scope.linear(values, out_proj=scope.hidden)
+        self.out_proj = scope.linear(values, out_proj=scope.hidden)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        mixed, gate, beta, dt = ops.split(ops.linear(x, self.input), *self.widths)
-        q, k, v = ops.split(self.convolution(mixed), *self.mixed_widths)
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        mixed, gate, beta, dt = ops.split(ops.linear(x, self.in_proj), *self.widths)
+        q, k, v = ops.split(self.conv1d(ops, mixed), *self.mixed_widths)
         q = ops.rms_norm(q, self.query_weight, _UNIT_EPS / self.key_dim, self.key_dim)
         k = ops.rms_norm(k, self.key_weight, _UNIT_EPS / self.key_dim, self.key_dim)
         dt = ops.softplus(dt, self.dt_bias, 0.0, math.inf)
         y = ops.gated_delta_rule(q, k, v, dt, self.a, beta, self.cache)
-        return ops.linear(ops.gate(self.norm(y), gate, "silu"), self.output)
+        return ops.linear(ops.gate(self.norm(ops, y), gate, "silu"), self.out_proj)
 
 
 def build(root: Scope) -> Decoder:
@@ -73,4 +71,4 @@ def build(root: Scope) -> Decoder:
         )
         return attention, gated_mlp(layer / "mlp")
 
-    return pre_norm_stack(root, branches, zero_centred=True)
+    return pre_norm_decoder(root, branches, zero_centred=True)

@@ -3,9 +3,8 @@
 from ekiden.models import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
-from ekiden.models.layers.decoder import Decoder, Module
+from ekiden.models.layers.decoder import Decoder, Module, pre_norm_decoder
 from ekiden.models.layers.mlp import Expert, SparseMoE, gated_mlp, stacked_experts
-from ekiden.models.layers.stack import pre_norm_stack
 from ekiden.models.loader.scope import Scope
 
 
@@ -27,7 +26,7 @@ def build(root: Scope) -> Decoder:
         renormalize = config.flag("norm_topk_prob")
         return attention, SparseMoE(layer / "mlp", "gate.weight", experts, renormalize)
 
-    return pre_norm_stack(root, branches)
+    return pre_norm_decoder(root, branches)
 
 
 def _experts(scope: Scope, count: int) -> list[Expert]:

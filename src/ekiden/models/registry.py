@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from ekiden.backends.interface import Backend
 from ekiden.errors import EkidenError
 from ekiden.models import (
     gemma3,
@@ -17,7 +16,6 @@ from ekiden.models import (
     qwen3_moe,
 )
 from ekiden.models.layers.decoder import Decoder
-from ekiden.models.loader.checkpoint import Checkpoint
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -37,8 +35,8 @@ FAMILIES: dict[str, Callable[[Scope], Decoder]] = {
 }
 
 
-def build_model(checkpoint: Checkpoint, ops: Backend) -> Decoder:
-    config = checkpoint.config
+def build_decoder(root: Scope) -> Decoder:
+    config = root.config
     build = FAMILIES[config.choice("model_type", FAMILIES)]
     # A classifier has a language model's type and, if tied, all of its tensors.
     for name in HFConfig(config.values).sequence("architectures", []):
@@ -48,4 +46,4 @@ def build_model(checkpoint: Checkpoint, ops: Backend) -> Decoder:
     config.refuse("per_layer_config")
     if not HFConfig(config.values).flag("is_causal", True):
         config.reject("is_causal", "true: Ekiden does not implement bidirectional attention")
-    return build(Scope(checkpoint, ops))
+    return build(root)

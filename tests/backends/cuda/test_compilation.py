@@ -10,6 +10,8 @@ import pytest
 from ekiden.backends.cuda import kernels
 from tests.support import tiny_models
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 SHARED_BYTES = 99 * 1024  # for one block, on the smallest cards of capability 8
 
@@ -40,7 +42,6 @@ def test_every_kernel_compiles_for_ampere_and_hopper_at_real_sizes():
         assert {c["kernel"] for c in compiled if c["capability"] == capability} == launched
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [("80", "float32"), ("90", "bfloat16")])
 def test_every_family_compiles_at_odd_sizes(capability, dtype):
     folders = [tiny_models.cached(name, **odd) for name, (_, odd) in tiny_models.SHAPES.items()]

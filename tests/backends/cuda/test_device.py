@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from ekiden.backends.interface import Weight
+from ekiden.backends.weights import ITEM_BYTES
 from ekiden.errors import EkidenError
 from ekiden.protocol.forward_batch import BlockTable, SequenceChunk
 from tests.support import tiny_models
+from tests.support.ops_harness import OpsHarness
 from tests.support.runner_harness import (
     RunnerHarness,
     error,
@@ -14,6 +15,8 @@ from tests.support.runner_harness import (
     random_tokens,
     read_block,
 )
+
+pytestmark = pytest.mark.slow
 
 GIB = 2**30
 HYBRID = {
@@ -40,25 +43,19 @@ def folder(device, monkeypatch):
     """A model, which will load on what passes for a card with 80 GiB free beside 10 of weights."""
     from tests.support import graphs
 
-    path, make = tiny_models.cached("granitemoehybrid", **HYBRID), device.CudaDevice.__init__
-
-    def make_real(self, *arguments):
-        make(self, *arguments)
-        self._real = True
-
-    graphs.install(monkeypatch, free_bytes=80 * GIB, weight_bytes=10 * GIB, peak_bytes=11 * GIB)
-    monkeypatch.setattr(device.CudaDevice, "__init__", make_real)
+    graphs.install(monkeypatch, free_bytes=80 * GIB, weight_bytes=10 * GIB, bytes_per_row=GIB // 8)
+    monkeypatch.setattr(device.CudaDevice, "has_cuda_runtime", True)
     monkeypatch.setattr(device.CudaDevice, "max_rows", 8)
-    monkeypatch.setattr(device, "_GRAPH_ROWS", (1, 4))
-    return path
+    monkeypatch.setattr(device.CudaDevice, "graph_rows", (1, 4))
+    return tiny_models.cached("granitemoehybrid", **HYBRID)
 
 
-def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(folder):
+def test_graphs_captured_on_padding_replay_any_pass_and_touch_only_its_blocks(folder, monkeypatch):
     harness, tokens = (
         RunnerHarness(folder, tokens=64, device="cuda"),
         [random_tokens(7, s) for s in (0, 1)],
     )
-    harness.runner._device._model = None  # so that nothing but a graph can run
+    monkeypatch.delattr("ekiden.backends.cuda.operations.CudaOperations.embed")  # no eager pass
     first, second = map(harness.sequence, tokens)
     harness.run((first, 1))
     harness.run((first, 2), (second, 1))
@@ -92,43 +89,46 @@ def test_a_cache_that_does_not_fit_names_its_flag(folder, monkeypatch):
         runner.allocate([1, 1])
 
 
-def test_a_head_too_wide_for_shared_memory_is_refused(device):
+def test_a_head_too_wide_for_shared_memory_is_refused(tmp_path):
+    harness = OpsHarness("cuda", tmp_path, "bfloat16")
+    harness.cache("attention", 1, 512)
     with pytest.raises(EkidenError, match=r"head_dim is 512.*--device cpu"):
-        device.CudaDevice(16, "bfloat16", 1).attention_cache(1, 512, None)
+        harness.load()
 
 
-def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(device, monkeypatch, tmp_path):
+def test_blocks_beyond_the_reach_of_32_bits_work_like_the_first(monkeypatch, tmp_path):
     import torch
 
     x = np.random.default_rng(0).standard_normal((18, 16), np.float32)
-    x.tofile(tmp_path / "x")
-    ops = device.CudaDevice(32, "float16", 1)
-    table = ops.matrix([Weight(tmp_path / "x", 0, "float32", x.shape)])
+    harness = OpsHarness("cuda", tmp_path, "float16", block_size=32)
+    table = harness.linear([harness.save(x)])
     caches = (
-        ops.attention_cache(1, 16, None),
-        ops.conv_cache(16, 2),
-        ops.ssm_cache(1, 16, 16),
+        harness.cache("attention", 1, 16),
+        harness.cache("conv", 1, 16, state_size=2),
+        harness.cache("ssm", 1, 16, state_size=16),
     )
-    taps, bias, rates = (ops.parameter(v) for v in (x[:2], x[2], -abs(x[:16])))
+    weight, bias, rates = x[:2], x[2], -abs(x[:16])
 
-    def model():
+    def model(ops):
         y = ops.embed(table, 1.0)
-        y = ops.causal_conv1d(ops.paged_attention(y, y, y, caches[0], 0.25), taps, bias, caches[1])
+        y = ops.causal_conv1d(
+            ops.paged_attention(y, y, y, caches[0], 0.25), weight, bias, caches[1]
+        )
         return ops.select_logit_rows(ops.selective_scan(y, y.abs(), rates, y, y, bias, caches[2]))
 
-    ops.load("", str)
+    device = harness.load()
     monkeypatch.setattr(torch, "zeros", torch.empty)  # pages that nothing touches cost nothing
-    last = [2**31 // pool.block_values + 1 for pool in ops._ordered_pools()]
+    last = [2**31 // (g.block_bytes // ITEM_BYTES[g.dtype]) + 1 for g in harness.cache_spec.groups]
     try:
-        pools = ops.allocate([block + 1 for block in last])
+        pools = device.allocate([block + 1 for block in last])
     except RuntimeError:
         pytest.skip("needs 12 GiB of address space")
-    ops.capture(model)
+    device.capture(model)
 
     def run(blocks):
         tables = tuple(BlockTable(0, (block,)) for block in blocks)
-        ops.forward([SequenceChunk(tuple(range(17)), 0, tables)], [])
-        result = ops.forward([SequenceChunk((17,), 17, tables)], [0])
+        device.forward([SequenceChunk(tuple(range(17)), 0, tables)], [])
+        result = device.forward([SequenceChunk((17,), 17, tables)], [0])
         return result.tolist(), read_block(pools[1], blocks[1]).tolist()
 
     assert run(last) == run([0, 0])

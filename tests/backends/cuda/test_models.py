@@ -19,6 +19,8 @@ from ekiden.protocol.requests import Sampling
 from tests.support import namespaces, tiny_models
 from tests.support.runner_harness import RunnerHarness, random_tokens
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 23  # past a block, a window and the longest chunk that a graph takes
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
 HYBRID = SMALL | {"layer_types": ["linear_attention", "full_attention"]}
@@ -47,7 +49,6 @@ def test_logprobs_match_transformers_alone_and_across_a_hand_off_either_way(comm
     command.check_float32(folder(family), LENGTH)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny_models.SHAPES)
 def test_every_family_matches_transformers_at_odd_sizes(command, family):
     command.check_float32(tiny_models.cached(family, **tiny_models.SHAPES[family][1]), LENGTH)
@@ -61,7 +62,7 @@ def test_a_seed_gives_the_same_token_as_on_the_cpu(command):
     assert command.check_sampling(200, 1000).startswith("200 of 200")
 
 
-@pytest.mark.parametrize("decoder", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("decoder", ["cpu", "cuda"])
 def test_real_workers_hand_off_from_a_device_pool(command, decoder):
     command.check_serving(folder("qwen3_5_text"), LENGTH, decoder)
 
@@ -90,7 +91,6 @@ def test_the_command_reports_each_check_and_fails_with_any(command, monkeypatch,
     assert command.main(["--only", "no such name"]) == 1
 
 
-@pytest.mark.slow
 def test_the_command_needs_no_network_and_nothing_downloaded(tmp_path):
     if reason := namespaces.unavailable():
         pytest.skip(reason)

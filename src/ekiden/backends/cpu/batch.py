@@ -1,15 +1,16 @@
 """The KV pools, and the input arrays that kernels read in each forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from ekiden.backends import kv_layout
 from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.constants import SPAN, TASK_ROWS, WHOLE
 from ekiden.backends.cpu.graph import Rows
-from ekiden.backends.interface import ITEM_BYTES, Array
+from ekiden.backends.interface import Array
+from ekiden.backends.kv_layout import CacheView, KVPool
+from ekiden.backends.weights import ITEM_BYTES
+from ekiden.kv_cache.model_spec import CacheSpec
 from ekiden.protocol.forward_batch import SequenceChunk
 
 MAX_ROWS = 576  # six bands
@@ -17,31 +18,28 @@ MAX_LOGIT_ROWS = 64
 MAX_PARTS = 1024  # rows times spans, over the chunks whose attention is divided by span
 
 
-@dataclass(eq=False)
-class CpuKVPool(kv_layout.KVPool):
-    blocks: Array = field(default_factory=lambda: np.zeros((0, 0), np.uint8))
-    tables: Array = field(default_factory=lambda: memory.integers(MAX_ROWS))  # one for each chunk
-    _entries: Array | None = None  # what the tables point into
+class CpuKVPool(KVPool):
+    def __init__(self, spec: CacheSpec, index: int) -> None:
+        super().__init__(spec, index)
+        self.blocks: Array = np.zeros((0, self.block_bytes), np.uint8)
+        self.tables = memory.integers(MAX_ROWS)  # the address of each chunk's block table
 
     def allocate(self, count: int) -> Array:
-        size = self.group.block_bytes
-        self.count, self.blocks = count, memory.reserve(count * size).reshape(count, size)
+        self.num_blocks = count
+        self.blocks = memory.reserve(count * self.block_bytes).reshape(count, self.block_bytes)
         return self.blocks
 
-    def set_tables(self, chunks: Sequence[SequenceChunk], index: int) -> None:
-        table_offsets, entries = self.join_tables(chunks, index)
-        self._entries = np.array(entries, np.int64)
+    def set_tables(self, chunks: Sequence[SequenceChunk]) -> None:
+        offsets, entries = self.join_tables(chunks)
+        self._entries = np.array(entries, np.int64)  # kept, since `tables` points into it
         address = self._entries.ctypes.data
-        self.tables[: len(chunks)] = [address + 8 * origin for origin in table_offsets]
+        self.tables[: len(chunks)] = [address + 8 * offset for offset in offsets]
 
 
-CpuLayerCache = kv_layout.LayerCache[CpuKVPool]
-
-
-def locate(cache: CpuLayerCache) -> tuple[Array, int, int]:
-    """The kernels' (tables, cells, block_values)."""
-    pool = cache.pool
-    cache_data = pool.blocks.ctypes.data + cache.offset * ITEM_BYTES[pool.format]
+def locate(view: CacheView[CpuKVPool]) -> tuple[Array, int, int]:
+    """The kernels' (tables, cache_data, block_values)."""
+    pool = view.pool
+    cache_data = pool.blocks.ctypes.data + view.offset * ITEM_BYTES[pool.dtype]
     return pool.tables, cache_data, pool.block_values
 
 

@@ -94,6 +94,12 @@ class Graph:
     def by_rows(self, kernel: str, rows: Rows, *arguments: Argument) -> None:
         self.record(kernel, rows.counts, rows.counts, *arguments, grain=constants.TASK_ROWS)
 
+    def map_rows(self, kernel: str, x: Buffer, width: int, *arguments: Argument) -> Buffer:
+        """Record a kernel that turns each row of `x` into a row of `width` columns."""
+        out = self.buffer(x.rows, width)
+        self.by_rows(kernel, x.rows, out, x, *arguments)
+        return out
+
     def _encode(self, value: Argument) -> list[int]:
         if isinstance(value, Buffer):
             return [*self._encode(value.values), value.values.strides[0] // 4]

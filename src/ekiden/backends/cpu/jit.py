@@ -13,11 +13,10 @@ from typing import Any
 
 from llvmlite import binding
 
-from ekiden.backends.cpu.disk_cache import DiskCache
+from ekiden.backends.disk_cache import DiskCache
 from ekiden.errors import EkidenError
 
 _DISK_CACHE = DiskCache("kernels-v1", max_entries=512, max_bytes=2**28)
-_CHECKSUM_BYTES = 32
 _LOCK = threading.Lock()
 _loaded: dict[str, int] = {}
 
@@ -35,22 +34,12 @@ def kernel_address(name: str, format: str = "float32") -> int:
 
 
 def _code(name: str, format: str, symbol: str) -> bytes:
-    @functools.cache
     def compiled() -> bytes:
         from ekiden.backends.cpu.kernels.compiler import compile_kernel
 
         return compile_kernel(name, format, symbol, _machine())
 
-    def make() -> list[bytes]:
-        return [hashlib.sha256(compiled()).digest(), compiled()]
-
-    return _DISK_CACHE.get_or_create(f"{symbol}-{_version()}", _read, make) or compiled()
-
-
-def _read(path: Path) -> bytes | None:
-    data = path.read_bytes()
-    checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    return code if hashlib.sha256(code).digest() == checksum else None
+    return _DISK_CACHE.get_bytes(f"{symbol}-{_version()}", compiled)
 
 
 @functools.cache

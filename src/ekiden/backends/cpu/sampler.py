@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from ekiden.backends import sampling_common
 from ekiden.backends.interface import Array
-from ekiden.backends.sampling_common import EXTREME
+from ekiden.backends.sampling import EXTREME, inverse_temperature, is_greedy, seeded_uniform
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob, Sampling
 
@@ -30,10 +29,10 @@ def sample(logits: Array, metadata: SamplingMetadata) -> tuple[int, Logprob | No
     sampling = metadata.sampling
     logits = _finite(logits)
     adjusted = _process_logits(logits, metadata)
-    if sampling_common.is_greedy(sampling):
+    if is_greedy(sampling):
         token = int(adjusted.argmax())
     else:
-        token = _sample_random(adjusted, sampling, sampling_common.uniform(metadata))
+        token = _sample_random(adjusted, sampling, seeded_uniform(metadata))
     return token, None if sampling.logprobs is None else logprobs(logits, token, sampling.logprobs)
 
 
@@ -91,8 +90,8 @@ def _sample_random(logits: Array, sampling: Sampling, uniform: float) -> int:
     if 0 < sampling.top_k < len(logits):  # it commutes with the first two, and saves their work
         tokens = np.sort(_top_k(logits, sampling.top_k))
         logits = logits[tokens]
-    inverse_temperature = np.float32(sampling_common.inverse_temperature(sampling))
-    exponents = (logits - logits.max()) * inverse_temperature
+    factor = np.float32(inverse_temperature(sampling))
+    exponents = (logits - logits.max()) * factor
     weights = np.exp(np.maximum(exponents, _NEGLIGIBLE))
     weights *= exponents > _NEGLIGIBLE
     if sampling.min_p > 0:

@@ -83,9 +83,9 @@ def pack(
     row_chunks += [-1] * (shape.rows - len(row_chunks))
     fields: list[Sequence[int]] = [tokens, positions, row_chunks, logit_rows, extents, runs]
     entries: list[int] = []
-    for index, pool in enumerate(pools):
-        table_offsets, more = pool.join_tables(chunks, index)
-        fields.append([origin + len(entries) for origin in table_offsets])
+    for pool in pools:
+        offsets, more = pool.join_tables(chunks)
+        fields.append([offset + len(entries) for offset in offsets])
         entries += more
     parts = shape.parts()
     packed = np.zeros(parts[-1].start + len(entries), np.int32)

@@ -1,7 +1,6 @@
-"""One GPU as the runner sees it. Whatever the interpreter cannot run is here, behind `_real`."""
+"""One GPU as the model runner sees it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,53 +10,62 @@ from torch import Tensor
 
 from ekiden.backends.cuda import gpus, sampler
 from ekiden.backends.cuda.batch import BatchShape, CudaInputBatch, pack
+from ekiden.backends.cuda.kernels.attention import MAX_HEAD_DIM
 from ekiden.backends.cuda.operations import CudaOperations
-from ekiden.backends.cuda.pools import StagedPool
+from ekiden.backends.cuda.pools import CudaKVPool, StagedPool
+from ekiden.backends.cuda.weights import CudaWeights
+from ekiden.backends.interface import ForwardPass
+from ekiden.backends.kv_layout import cache_views
+from ekiden.backends.weights import Linear
 from ekiden.errors import EkidenError
+from ekiden.kv_cache.model_spec import CacheSpec
 from ekiden.protocol.forward_batch import BlockCopy, BlockTable, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Sampling
 
-_GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _GRAPH_CHUNK_ROWS = 16  # a token and its draft tokens. Each row reads the KV cache separately
 _GRAPH_INTEGERS = 2**22  # a pass with longer tables runs without a graph
 _CONTEXT_BYTES = 768 * 2**20  # what the driver and libraries hold outside PyTorch's allocator
 
 
-class CudaDevice(CudaOperations):
+class CudaDevice:
     max_rows = default_batched_tokens = 2048
-    max_logit_rows = _GRAPH_ROWS[-1]
+    graph_rows = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)  # batch sizes that get a CUDA graph
+    max_logit_rows = graph_rows[-1]
     logprobs = staticmethod(sampler.logprobs)
     sample = staticmethod(sampler.sample)
 
-    def __init__(self, block_size: int, dtype: str, threads: int) -> None:
-        self._real = not gpus.interpreted()
+    def __init__(self, cache: CacheSpec, dtype: str, threads: int) -> None:
+        _check_head_dims(cache)
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision("highest")  # no TF32
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        if self._real:
-            super().__init__(block_size, dtype, torch.device("cuda", 0), 4 * _multiprocessors())
-        else:
-            super().__init__(block_size, dtype, torch.device("cpu"), programs=4)
+        self._device = torch.device("cpu") if gpus.interpreted() else torch.device("cuda", 0)
+        self._programs = 4 if gpus.interpreted() else 4 * _multiprocessors()
+        self._weights = CudaWeights(dtype, self._device)
+        self._pools = [CudaKVPool(cache, index) for index in range(len(cache.groups))]
+        self._views = cache_views(self._pools)
         self._graphs: dict[int, Callable[[], Tensor]] = {}
 
-    def load(self, identity: str, digest: Callable[[], str]) -> str:
-        with ThreadPoolExecutor(1) as beside, _explained("the weights", "Use a smaller model"):
-            content = beside.submit(digest)
-            for matrix in self._matrices:
-                matrix.load(self._dtype, self._device)
-            return content.result()
+    @property
+    def has_cuda_runtime(self) -> bool:
+        """Triton's interpreter has no streams, graphs or memory statistics."""
+        return not gpus.interpreted()
 
-    def spare_bytes(self, model: Callable[[], Tensor], allowance: int | None) -> int:
+    def load(self, linears: Sequence[Linear], identity: str) -> None:
+        with _explained("the weights", "Use a smaller model"):
+            self._weights.load(linears)
+
+    def spare_bytes(self, forward_pass: ForwardPass, allowance: int | None) -> int:
         """What is left for the cache after the largest pass, of `allowance` or of what is free."""
-        if not self._real:
+        if not self.has_cuda_runtime:
             return 64 * 2**20
         self.allocate([1] * len(self._pools))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         weights = torch.cuda.memory_reserved()
         with _explained("a step", "Use a smaller model"):
-            self.dummy_run(model, self.max_rows)
+            self._dummy_run(forward_pass, self.max_rows)
         working = torch.cuda.max_memory_reserved() - weights
         torch.cuda.empty_cache()
         spare = int(torch.cuda.mem_get_info()[0] * gpus.MEMORY_SHARE)
@@ -71,68 +79,76 @@ class CudaDevice(CudaOperations):
             )
         return spare
 
-    def dummy_run(self, model: Callable[[], Tensor], rows: int) -> None:
+    def _dummy_run(self, forward_pass: ForwardPass, rows: int) -> None:
         """Run one long chunk and the costliest sampling. It overwrites block 0."""
-        self._model, logit_rows = model, range(min(rows, self.max_logit_rows))
-        tables = (BlockTable(0, (0,) * rows),) * len(self._groups)
+        self._forward_pass, logit_rows = forward_pass, range(min(rows, self.max_logit_rows))
+        tables = (BlockTable(0, (0,) * rows),) * len(self._pools)
         logits = self._run_eagerly([SequenceChunk((0,) * rows, 0, tables)], logit_rows)
         metadata = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
         sampler.sample(logits, [(row, metadata) for row in logit_rows])
 
     def allocate(self, blocks: Sequence[int]) -> list[StagedPool]:
-        self._graphs, self._groups = {}, self._ordered_pools()
+        self._graphs = {}
         with _explained("the cache", "Lower --kv-cache-memory-bytes"):
-            for index, (pool, count) in enumerate(zip(self._groups, blocks, strict=True)):
-                pool.allocate(index, count, self._device)
+            for pool, count in zip(self._pools, blocks, strict=True):
+                pool.allocate(count, self._device)
         self.synchronize()
-        return [StagedPool(pool) for pool in self._groups]
+        return [StagedPool(pool) for pool in self._pools]
 
-    def capture(self, model: Callable[[], Tensor]) -> None:
-        self._model = model
+    def capture(self, forward_pass: ForwardPass) -> None:
+        self._forward_pass = forward_pass
         self._inputs = torch.empty(_GRAPH_INTEGERS, dtype=torch.int32, device=self._device)
-        if not self._real:
-            self._graphs = {rows: partial(self._decode, rows) for rows in _GRAPH_ROWS}
+        if not self.has_cuda_runtime:
+            self._graphs = {rows: partial(self._decode, rows) for rows in self.graph_rows}
             return
         with _explained("a step", "Lower --kv-cache-memory-bytes"):
             memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            for rows in reversed(_GRAPH_ROWS):  # the smaller ones reuse the largest one's memory
+            for rows in reversed(
+                self.graph_rows
+            ):  # the smaller ones reuse the largest one's memory
                 self._graphs[rows] = self._capture_graph(rows, memory, stream)
-            self.dummy_run(model, self.max_rows)  # so that no request waits for the compiler
+            self._dummy_run(
+                forward_pass, self.max_rows
+            )  # so that no request waits for the compiler
         self.synchronize()
 
     def copy(self, copy: BlockCopy) -> None:
-        pool = self._groups[copy.group]
+        pool = self._pools[copy.group]
         pool.block(copy.target).copy_(pool.block(copy.source))
 
     def forward(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
-        rows = next((rows for rows in _GRAPH_ROWS if rows >= sum(counts)), None)
+        rows = next((rows for rows in self.graph_rows if rows >= sum(counts)), None)
         if rows and max(counts) <= _GRAPH_CHUNK_ROWS and self._fill(rows, chunks, logit_rows):
             return self._graphs[rows]()[: len(logit_rows)]
         return self._run_eagerly(chunks, logit_rows)[: len(logit_rows)]
 
     def synchronize(self) -> None:
-        if self._real:
+        if self.has_cuda_runtime:
             torch.cuda.current_stream().synchronize()
 
+    def _run(self, batch: CudaInputBatch) -> Tensor:
+        ops = CudaOperations(batch, self._weights, self._views, self._programs)
+        logits: Tensor = self._forward_pass(ops)
+        return logits
+
     def _run_eagerly(self, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> Tensor:
-        shape = BatchShape.fitting(chunks, len(logit_rows), len(self._groups))
-        packed = torch.from_numpy(pack(shape, chunks, logit_rows, self._groups))
-        self._begin(CudaInputBatch(shape, packed.to(self._device)))
-        return self._model()
+        shape = BatchShape.fitting(chunks, len(logit_rows), len(self._pools))
+        packed = torch.from_numpy(pack(shape, chunks, logit_rows, self._pools))
+        return self._run(CudaInputBatch(shape, packed.to(self._device)))
 
     def _fill(self, rows: int, chunks: Sequence[SequenceChunk], logit_rows: Sequence[int]) -> bool:
         """Put a pass where the graphs read it, if it fits."""
-        packed = pack(
-            BatchShape.for_decode(rows, len(self._groups)), chunks, logit_rows, self._groups
-        )
+        shape = BatchShape.for_decode(rows, len(self._pools))
+        packed = pack(shape, chunks, logit_rows, self._pools)
         if fits := len(packed) <= len(self._inputs):
             self._inputs[: len(packed)].copy_(torch.from_numpy(packed))
         return fits
 
     def _decode(self, rows: int) -> Tensor:
-        self._begin(CudaInputBatch(BatchShape.for_decode(rows, len(self._groups)), self._inputs))
-        return self._model()
+        return self._run(
+            CudaInputBatch(BatchShape.for_decode(rows, len(self._pools)), self._inputs)
+        )
 
     def _capture_graph(
         self, rows: int, memory: Any, stream: torch.cuda.Stream
@@ -150,6 +166,15 @@ class CudaDevice(CudaOperations):
             return logits
 
         return replay
+
+
+def _check_head_dims(spec: CacheSpec) -> None:
+    for cache in (region.cache for group in spec.groups for region in group.regions):
+        if cache.type == "attention" and cache.head_dim > MAX_HEAD_DIM:
+            raise EkidenError(
+                f"This model's head_dim is {cache.head_dim}, but a GPU takes at most "
+                f"{MAX_HEAD_DIM}. Use --device cpu."
+            )
 
 
 def _multiprocessors() -> int:

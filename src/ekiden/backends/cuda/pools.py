@@ -1,42 +1,35 @@
-"""Cache blocks in GPU memory: as kernels see them, and as connectors and stores do."""
-
-from dataclasses import dataclass, field
+"""KV blocks in GPU memory: as kernels see them, and as connectors and stores do."""
 
 import torch
 from torch import Tensor
 
-from ekiden.backends import kv_layout
 from ekiden.backends.cuda.batch import CudaInputBatch
 from ekiden.backends.interface import Array
+from ekiden.backends.kv_layout import CacheView, KVPool
+from ekiden.kv_cache.model_spec import CacheSpec
 
 
-@dataclass(eq=False)
-class CudaKVPool(kv_layout.KVPool):
-    index: int = 0  # of its group
-    values: Tensor = field(default_factory=lambda: torch.empty(0))  # flat, in `format`
+class CudaKVPool(KVPool):
+    def __init__(self, spec: CacheSpec, index: int) -> None:
+        super().__init__(spec, index)
+        self.values = torch.empty(0)  # flat, in `dtype`
 
-    def allocate(self, index: int, count: int, device: torch.device) -> None:
-        self.index, self.count = index, count
-        dtype = getattr(torch, self.format)
+    def allocate(self, count: int, device: torch.device) -> None:
+        self.num_blocks, dtype = count, getattr(torch, self.dtype)
         self.values = torch.empty(0)  # so that the old and the new are never both held
         self.values = torch.zeros(count * self.block_values, dtype=dtype, device=device)
 
     def block(self, number: int) -> Tensor:
-        return self.values.view(self.count, -1)[number]
+        return self.values.view(self.num_blocks, -1)[number]
 
 
-CudaLayerCache = kv_layout.LayerCache[CudaKVPool]
+CudaCacheView = CacheView[CudaKVPool]
 
 
-def locate(cache: CudaLayerCache, batch: CudaInputBatch) -> tuple[Tensor, int, Tensor, Tensor]:
-    """The kernels' (cells, block_values, origins, entries)."""
-    pool = cache.pool
-    return (
-        pool.values[cache.offset :],
-        pool.block_values,
-        batch.table_offsets[pool.index],
-        batch.entries,
-    )
+def locate(cache: CudaCacheView, batch: CudaInputBatch) -> tuple[Tensor, int, Tensor, Tensor]:
+    """The kernels' (cache_data, block_values, table_offsets, entries)."""
+    pool, offsets = cache.pool, batch.table_offsets[cache.pool.index]
+    return pool.values[cache.offset :], pool.block_values, offsets, batch.entries
 
 
 class StagedPool:
@@ -49,7 +42,7 @@ class StagedPool:
     def __init__(self, pool: CudaKVPool) -> None:
         self._bytes = pool.values.view(torch.uint8)
         self._stream = torch.cuda.Stream() if self._bytes.is_cuda else None
-        self.shape = (pool.count, pool.group.block_bytes)
+        self.shape = (pool.num_blocks, pool.block_bytes)
         self.address = self._bytes.data_ptr()
         self.gpu = self._bytes.device.index if self._bytes.is_cuda else None
 

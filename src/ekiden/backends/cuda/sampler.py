@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ekiden.backends.sampling_common import EXTREME, inverse_temperature, is_greedy, uniform
+from ekiden.backends.sampling import EXTREME, inverse_temperature, is_greedy, seeded_uniform
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob
 
@@ -40,8 +40,8 @@ def sample(
 ) -> list[tuple[int, Logprob | None]]:
     tokens: list[int] = []
     for piece in _pieces(logits, wanted):
-        rows, metadatas = zip(*piece, strict=True)
-        tokens += _choose(_rows(logits, rows), metadatas).tolist()
+        rows, batch = zip(*piece, strict=True)
+        tokens += _choose(_rows(logits, rows), batch).tolist()
     asked = {
         index: (row, tokens[index], top)
         for index, (row, metadata) in enumerate(wanted)
@@ -51,15 +51,15 @@ def sample(
     return [(token, found.get(index)) for index, token in enumerate(tokens)]
 
 
-def _choose(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
+def _choose(logits: Tensor, batch: Sequence[SamplingMetadata]) -> Tensor:
     """One token for each row, still on the device."""
     logits = _finite(logits)
-    for row, metadata in enumerate(metadatas):
+    for row, metadata in enumerate(batch):
         _process_logits(logits[row], metadata)
     tokens = logits.argmax(1)
-    if rows := [row for row, metadata in enumerate(metadatas) if not is_greedy(metadata.sampling)]:
+    if rows := [row for row, metadata in enumerate(batch) if not is_greedy(metadata.sampling)]:
         index = torch.tensor(rows, device=logits.device)
-        tokens[index] = _sample_random(logits[index], [metadatas[row] for row in rows])
+        tokens[index] = _sample_random(logits[index], [batch[row] for row in rows])
     return tokens
 
 
@@ -95,9 +95,8 @@ def _process_logits(logits: Tensor, metadata: SamplingMetadata) -> None:
     if sampling.logit_bias:
         add(dict(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = torch.tensor([*{*metadata.prompt, *metadata.output}], dtype=torch.int64).to(
-            logits.device
-        )
+        distinct = [*{*metadata.prompt, *metadata.output}]
+        tokens = torch.tensor(distinct, dtype=torch.int64).to(logits.device)
         seen = logits[tokens].double()
         logits[tokens] = _bounded(torch.where(seen > 0, seen / penalty, seen * penalty))
     each, once = sampling.frequency_penalty, sampling.presence_penalty
@@ -114,32 +113,32 @@ def _process_logits(logits: Tensor, metadata: SamplingMetadata) -> None:
         logits.masked_fill_(bits.view(-1)[: len(logits)] == 0, -torch.inf)
 
 
-def _sample_random(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
+def _sample_random(logits: Tensor, batch: Sequence[SamplingMetadata]) -> Tensor:
     """Temperature, then min-p, top-k and top-p, each on what the one before left."""
-    size, samplings = logits.shape[1], [metadata.sampling for metadata in metadatas]
+    size, samplings = logits.shape[1], [metadata.sampling for metadata in batch]
     settings = [
         (
             inverse_temperature(s),
             min(s.min_p, 1.0),
             min(s.top_k or size, size),
             s.top_p,
-            uniform(metadata),
+            seeded_uniform(metadata),
         )
-        for s, metadata in zip(samplings, metadatas, strict=True)
+        for s, metadata in zip(samplings, batch, strict=True)
     ]
     columns = torch.tensor(settings, dtype=torch.float64, device=logits.device)
-    sharp, least, most, share, chance = columns.chunk(5, 1)
-    relative = ((logits - logits.amax(1, keepdim=True)) * sharp.float()).exp_()
+    factor, min_p, top_k, top_p, uniform = columns.chunk(5, 1)
+    relative = ((logits - logits.amax(1, keepdim=True)) * factor.float()).exp_()
     # The comparison also clears the NaN of a row in which every token is banned.
-    weights = torch.where(relative >= least.float(), relative * _UNIT, 0.0).long()
+    weights = torch.where(relative >= min_p.float(), relative * _UNIT, 0.0).long()
     if any(0 < s.top_k < size or s.top_p < 1 for s in samplings):
         order = logits.sort(dim=1, descending=True, stable=True).indices
         rank = torch.arange(size, device=logits.device)
-        ranked = weights.gather(1, order) * (rank < most.long())
+        ranked = weights.gather(1, order) * (rank < top_k.long())
         totals = ranked.cumsum(1)
-        needed = (totals[:, -1:] * share).ceil_().long().clamp_(min=1)
+        needed = (totals[:, -1:] * top_p).ceil_().long().clamp_(min=1)
         weights.scatter_(1, order, ranked * (totals - ranked < needed))
     # In the order of the tokens, as on the CPU, so that one seed gives one token on both.
     totals = weights.cumsum(1)
-    point = torch.minimum((totals[:, -1:] * chance).long(), totals[:, -1:] - 1)
+    point = torch.minimum((totals[:, -1:] * uniform).long(), totals[:, -1:] - 1)
     return torch.searchsorted(totals, point, right=True)[:, 0]

@@ -1,1 +1,1 @@
-"""The layers that families share. Each is built from a `Scope` and maps a tensor to one."""
+"""Modules that families share. Each is built from a `Scope`, and called with (back end, x)."""

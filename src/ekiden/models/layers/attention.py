@@ -1,7 +1,8 @@
 """Grouped-query attention, with the options by which families differ."""
 
-from ekiden.backends.interface import Array, Matrix, Tensor
-from ekiden.models.layers.decoder import RMSNorm
+from ekiden.backends.interface import Array, Backend, Tensor
+from ekiden.backends.weights import Linear
+from ekiden.models.layers.norm import RMSNorm
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
 
@@ -29,18 +30,18 @@ class Attention:
         zero_centred: bool = False,
         gated: bool = False,
     ) -> None:
-        config, ops, dim = scope.config, scope.ops, head_dim(scope.config)
+        config, dim = scope.config, head_dim(scope.config)
         heads = config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
             config.reject("num_key_value_heads", "a divisor of num_attention_heads")
         q, kv = heads * dim, kv_heads * dim
-        self.ops, self.dim, self.scale = ops, dim, scale or dim**-0.5
+        self.dim, self.scale = dim, scale or dim**-0.5
         self.widths = (q, kv, kv, q) if gated else (q, kv, kv)
         if gated:
-            self.qkv = _gated_projection(scope, heads, dim, kv)
+            self.qkv_proj = _gated_projection(scope, heads, dim, kv)
         else:
-            self.qkv = scope.linear(scope.hidden, bias, q_proj=q, k_proj=kv, v_proj=kv)
+            self.qkv_proj = scope.linear(scope.hidden, bias, q_proj=q, k_proj=kv, v_proj=kv)
         self.norms = None
         if qk_norm:
             eps = config.number("rms_norm_eps")
@@ -48,29 +49,28 @@ class Attention:
                 RMSNorm(scope / name, dim, eps, heads=count, zero_centred=zero_centred)
                 for name, count in (("q_norm", heads), ("k_norm", kv_heads))
             ]
-        self.frequencies = None if frequencies is None else ops.parameter(frequencies)
-        self.cache = ops.attention_cache(kv_heads, dim, window)
-        self.output = scope.linear(
+        self.frequencies = frequencies
+        self.cache = scope.attention_cache(kv_heads, dim, window)
+        self.o_proj = scope.linear(
             q, bias if output_bias is None else output_bias, o_proj=scope.hidden
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        q, k, v, *gate = ops.split(ops.linear(x, self.qkv), *self.widths)
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        q, k, v, *gate = ops.split(ops.linear(x, self.qkv_proj), *self.widths)
         if self.norms:
-            q, k = self.norms[0](q), self.norms[1](k)
+            q, k = self.norms[0](ops, q), self.norms[1](ops, k)
         if self.frequencies is not None:
             q = ops.rope(q, self.frequencies, self.dim)
             k = ops.rope(k, self.frequencies, self.dim)
         y = ops.paged_attention(q, k, v, self.cache, self.scale)
         if gate:
             y = ops.gate(y, gate[0], "sigmoid")
-        return ops.linear(y, self.output)
+        return ops.linear(y, self.o_proj)
 
 
-def _gated_projection(scope: Scope, heads: int, dim: int, kv: int) -> Matrix:
+def _gated_projection(scope: Scope, heads: int, dim: int, kv: int) -> Linear:
     """q_proj alternates each head's query and gate. Reorder it as queries, keys, values, gates."""
     both = scope.weight("q_proj.weight", 2 * heads * dim, scope.hidden)
     parts = [both.rows(index * dim, (index + 1) * dim) for index in range(2 * heads)]
     keys, values = (scope.weight(f"{name}_proj.weight", kv, scope.hidden) for name in "kv")
-    return scope.ops.matrix([*parts[0::2], keys, values, *parts[1::2]])
+    return scope.linear_from("q_proj+k_proj+v_proj", [*parts[0::2], keys, values, *parts[1::2]])

@@ -1,96 +1,112 @@
-"""The frame of every family: embed, a stack of residual blocks, normalise, score."""
+"""The frame of every family: an embedding, a stack of residual layers, and a head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ekiden.backends.interface import Backend, Matrix, Tensor
+from ekiden.backends.interface import Backend, Tensor
+from ekiden.backends.weights import Linear
+from ekiden.models.layers.norm import RMSNorm
 from ekiden.models.loader.scope import Scope
 
-Module = Callable[[Tensor], Tensor]
+Module = Callable[[Backend, Tensor], Tensor]
 
-
-class RMSNorm:
-    """An RMS norm with one gain for each of `width` columns, repeated for `heads` heads."""
-
-    def __init__(
-        self,
-        scope: Scope,
-        width: int,
-        eps: float,
-        *,
-        heads: int = 1,
-        groups: int = 1,
-        zero_centred: bool = False,
-    ) -> None:
-        weight = scope.floats("weight", width) + np.float32(zero_centred)
-        self.ops, self.eps, self.group = scope.ops, eps, width // groups
-        self.weight = scope.ops.parameter(np.tile(weight, heads))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps, self.group)
+_MAX_LAYERS = 4096
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """x += scale * mixer(x), then x += scale * feed_forward(x). Each is a chain of layers."""
+    """x += scale * mixer(x), then x += scale * mlp(x). Each is a chain of modules."""
 
     mixer: Sequence[Module]
     mlp: Sequence[Module] = ()
     scale: float = 1.0
+    last: bool = False
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        x = self._residual(ops, x, self.mixer)
+        if self.last:  # nothing after this writes to the KV cache, so other rows can be dropped
+            x = ops.select_logit_rows(x)
+        return self._residual(ops, x, self.mlp) if self.mlp else x
+
+    def _residual(self, ops: Backend, x: Tensor, modules: Sequence[Module]) -> Tensor:
+        y = x
+        for module in modules:
+            y = module(ops, y)
+        return ops.add(x, y, self.scale)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    ops: Backend
+    """A forward pass is `embed`, each of `layers`, then `head`. Only the residual joins them."""
+
     vocab_size: int
     max_positions: int | None
-    embedding: Matrix
-    blocks: Sequence[DecoderLayer]
+    embed_tokens: Linear
+    layers: Sequence[DecoderLayer]
     norm: Module
-    head: Matrix
+    lm_head: Linear
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
 
-    def __call__(self) -> Tensor:
-        ops = self.ops
-        x = ops.embed(self.embedding, self.embedding_scale)
-        for block in self.blocks:
-            x = self._add_branch(x, block.mixer, block.scale)
-            if block is self.blocks[-1]:  # nothing after this writes to the cache
-                x = ops.select_logit_rows(x)
-            x = self._add_branch(x, block.mlp, block.scale)
-        x = self.norm(x)
-        logits = ops.linear(
-            x if self.logit_scale == 1 else ops.scale(x, self.logit_scale), self.head
-        )
+    def embed(self, ops: Backend) -> Tensor:
+        return ops.embed(self.embed_tokens, self.embedding_scale)
+
+    def head(self, ops: Backend, x: Tensor) -> Tensor:
+        x = self.norm(ops, x)
+        if self.logit_scale != 1:
+            x = ops.scale(x, self.logit_scale)
+        logits = ops.linear(x, self.lm_head)
         return logits if self.logit_soft_cap is None else ops.soft_cap(logits, self.logit_soft_cap)
 
-    def _add_branch(self, x: Tensor, layers: Sequence[Module], scale: float) -> Tensor:
-        y = x
-        for layer in layers:
-            y = layer(y)
-        return self.ops.add(x, y, scale) if layers else x
+
+def layer_indices(root: Scope) -> range:
+    count = root.config.size("num_hidden_layers")
+    if count > _MAX_LAYERS:
+        root.config.reject("num_hidden_layers", f"at most {_MAX_LAYERS}")
+    return range(count)
 
 
 def decoder(
     root: Scope,
-    blocks: Sequence[DecoderLayer],
+    layers: Sequence[DecoderLayer],
     norm: Module,
     table: str = "model.embed_tokens.weight",
     positional: bool = True,
 ) -> Decoder:
-    """Put the embedding and the output layer around the blocks."""
-    config, ops, output = root.config, root.ops, "lm_head.weight"
+    """Put the embedding and the head around the layers."""
+    config, head = root.config, "lm_head.weight"
     shape = (config.size("vocab_size"), root.hidden)
     tied = config.flag("tie_word_embeddings")
-    if tied and not root.has(table) and root.has(output):
-        table = output
-    embedding = head = ops.matrix([root.weight(table, *shape)])
-    # Like transformers, trust a stored output layer that differs over a config that ties it.
-    if not tied or (root.has(output) and not root.checkpoint.same(table, output)):
-        head = ops.matrix([root.weight(output, *shape)])
+    if tied and not root.has(table) and root.has(head):
+        table = head
+    embed_tokens = root.linear_from("embed_tokens", [root.weight(table, *shape)])
+    # Like transformers, trust a stored head that differs over a config that ties it.
+    if tied and (not root.has(head) or root.checkpoint.same(table, head)):
+        head = table
+    lm_head = root.linear_from("lm_head", [root.weight(head, *shape)])
     limit = config.max_positions() if positional else None
-    return Decoder(ops, shape[0], limit, embedding, blocks, norm, head)
+    layers = (*layers[:-1], replace(layers[-1], last=True))
+    return Decoder(shape[0], limit, embed_tokens, layers, norm, lm_head)
+
+
+def pre_norm_decoder(
+    root: Scope,
+    branches: Callable[[Scope, int], tuple[Module, Module]],
+    *,
+    zero_centred: bool = False,
+    residual_scale: float = 1.0,
+) -> Decoder:
+    """Llama's arrangement and names. `branches` builds one layer's mixer and MLP."""
+    eps = root.config.number("rms_norm_eps")
+
+    def norm(scope: Scope) -> RMSNorm:
+        return RMSNorm(scope, root.hidden, eps, zero_centred=zero_centred)
+
+    layers = []
+    for index in layer_indices(root):
+        layer = root.layer("model.layers", index)
+        mixer, mlp = branches(layer, index)
+        first, second = norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")
+        layers.append(DecoderLayer([first, mixer], [second, mlp], residual_scale))
+    return decoder(root, layers, norm(root / "model.norm"))

@@ -1,11 +1,10 @@
 """Gated MLPs, alone or as a mixture of experts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from ekiden.backends.interface import Activation, Backend, Matrix, Tensor, Weight
-from ekiden.models.layers.decoder import Module
+from ekiden.backends.interface import Backend, Tensor
+from ekiden.backends.weights import Activation, Linear, Weight
 from ekiden.models.loader.scope import Scope
 
 Expert = tuple[Weight, Weight, Weight]  # gate, up, down
@@ -22,18 +21,22 @@ def require_silu(scope: Scope) -> None:
     scope.config.choice("hidden_act", ("silu", "swish"), "silu")
 
 
-def two_linears(ops: Backend, first: Matrix, second: Matrix) -> Module:
-    return lambda x: ops.linear(ops.linear(x, first), second)
-
-
-def gated_mlp(scope: Scope, bias: bool = False, setting: str = "hidden_act") -> Module:
+@dataclass(frozen=True)
+class GatedMLP:
     """down(activation(gate x) * up x)"""
-    width, names = scope.config.size("intermediate_size"), ("gate_proj", "up_proj")
+
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        return ops.linear(ops.linear(x, self.gate_up), self.down)
+
+
+def gated_mlp(scope: Scope, bias: bool = False, setting: str = "hidden_act") -> GatedMLP:
+    width = scope.config.size("intermediate_size")
     activation = _ACTIVATIONS[scope.config.choice(setting, _ACTIVATIONS, "silu")]
-    gate, up = (scope.weight(f"{name}.weight", width, scope.hidden) for name in names)
-    biases = np.stack([scope.floats(f"{name}.bias", width) for name in names]) if bias else None
-    gated = scope.ops.gated_matrix(gate, up, activation, biases)
-    return two_linears(scope.ops, gated, scope.linear(width, bias, down_proj=scope.hidden))
+    gate_up = scope.linear(scope.hidden, bias, activation, gate_proj=width, up_proj=width)
+    return GatedMLP(gate_up, scope.linear(width, bias, down_proj=scope.hidden))
 
 
 def stacked_experts(scope: Scope, first: str, second: str, count: int, width: int) -> list[Expert]:
@@ -49,13 +52,17 @@ class SparseMoE:
         self, scope: Scope, router: str, experts: Sequence[Expert], renormalize: bool
     ) -> None:
         require_silu(scope)
-        self.ops, self.renormalize = scope.ops, renormalize
+        self.renormalize = renormalize
         self.top_k = scope.config.size("num_experts_per_tok")
         if self.top_k > len(experts):
             scope.config.reject("num_experts_per_tok", "at most the number of experts")
-        self.router = scope.ops.matrix([scope.weight(router, len(experts), scope.hidden)])
-        self.experts = scope.ops.experts(experts)
+        count = len(experts)
+        self.router = scope.linear_from("router", [scope.weight(router, count, scope.hidden)])
+        gate_ups = [part for gate, up, _ in experts for part in (gate, up)]
+        self.gate_up = scope.linear_from("experts.gate_up", gate_ups, None, "silu", count)
+        downs = [down for _, _, down in experts]
+        self.down = scope.linear_from("experts.down", downs, num_experts=count)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        router_logits = self.ops.linear(x, self.router)
-        return self.ops.fused_moe(x, router_logits, self.experts, self.top_k, self.renormalize)
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        logits = ops.linear(x, self.router)
+        return ops.fused_moe(x, logits, self.gate_up, self.down, self.top_k, self.renormalize)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ekiden.backends.interface import Array, Tensor
+from ekiden.backends.interface import Array, Backend, Tensor
 from ekiden.errors import EkidenError
-from ekiden.models.layers.decoder import RMSNorm
 from ekiden.models.layers.mlp import require_silu
+from ekiden.models.layers.norm import RMSNorm
 from ekiden.models.loader.scope import Scope
 
 
@@ -20,13 +20,12 @@ class CausalConv1d:
 
     def __init__(self, scope: Scope, channels: int, kernel_size: int, bias: bool) -> None:
         require_silu(scope)
-        self.ops = ops = scope.ops
-        self.weight = ops.parameter(scope.floats("weight", channels, 1, kernel_size)[:, 0].T)
-        self.bias = ops.parameter(scope.floats("bias", channels) if bias else np.zeros(channels))
-        self.cache = ops.conv_cache(channels, kernel_size)
+        self.weight = scope.floats("weight", channels, 1, kernel_size)[:, 0].T
+        self.bias = scope.floats("bias", channels) if bias else np.zeros(channels)
+        self.cache = scope.conv_cache(channels, kernel_size)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.causal_conv1d(x, self.weight, self.bias, self.cache)
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        return ops.causal_conv1d(x, self.weight, self.bias, self.cache)
 
 
 @dataclass(frozen=True)
@@ -48,21 +47,19 @@ class Mamba2Mixer:
             raise EkidenError(f"config.json has {heads} Mamba heads in {groups} unequal groups.")
         inner, shared = heads * shape.head_dim, groups * shape.state_size
         mixed = inner + 2 * shared
-        self.ops = ops = scope.ops
         self.widths, self.mixed_widths = (inner, mixed, heads), (inner, shared, shared)
-        self.input = scope.linear(scope.hidden, shape.bias, in_proj=sum(self.widths))
-        self.convolution = CausalConv1d(scope / "conv1d", mixed, shape.kernel_size, shape.conv_bias)
-        self.dt_bias = scope.parameter("dt_bias", heads)
+        self.in_proj = scope.linear(scope.hidden, shape.bias, in_proj=sum(self.widths))
+        self.conv1d = CausalConv1d(scope / "conv1d", mixed, shape.kernel_size, shape.conv_bias)
+        self.dt_bias = scope.floats("dt_bias", heads)
         self.dt_limits = scope.config.interval("time_step_limit")
-        self.a, self.d = ops.parameter(decay_rates(scope, heads)), scope.parameter("D", heads)
-        self.cache = ops.ssm_cache(heads, shape.head_dim, shape.state_size)
+        self.a, self.d = decay_rates(scope, heads), scope.floats("D", heads)
+        self.cache = scope.ssm_cache(heads, shape.head_dim, shape.state_size)
         self.norm = RMSNorm(scope / "norm", inner, shape.eps, groups=groups)
-        self.output = scope.linear(inner, shape.bias, out_proj=scope.hidden)
+        self.out_proj = scope.linear(inner, shape.bias, out_proj=scope.hidden)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        gate, mixed, dt = ops.split(ops.linear(x, self.input), *self.widths)
-        x, b, c = ops.split(self.convolution(mixed), *self.mixed_widths)
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        gate, mixed, dt = ops.split(ops.linear(x, self.in_proj), *self.widths)
+        x, b, c = ops.split(self.conv1d(ops, mixed), *self.mixed_widths)
         dt = ops.softplus(dt, self.dt_bias, *self.dt_limits)
         y = ops.mamba2_scan(x, dt, self.a, b, c, self.d, self.cache)
-        return ops.linear(self.norm(ops.gate(y, gate, "silu")), self.output)
+        return ops.linear(self.norm(ops, ops.gate(y, gate, "silu")), self.out_proj)

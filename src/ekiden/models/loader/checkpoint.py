@@ -10,11 +10,14 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ekiden.backends.interface import Array, Weight
+from ekiden.backends.disk_cache import DiskCache
+from ekiden.backends.interface import Array
+from ekiden.backends.weights import Weight
 from ekiden.errors import EkidenError
 from ekiden.models.loader.config import HFConfig, read_json
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DIGESTS = DiskCache("digests-v1", max_entries=512, max_bytes=2**20)
 _PIECE_VALUES = 2**20
 # Checkpoints with a vision tower keep their language model under one of these.
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
@@ -26,7 +29,7 @@ class Checkpoint:
         self.config = _read_config(folder)
         self._files = _weight_files(folder)
         self._weights = {_plain(n): w for path in self._files for n, w in _read_header(path)}
-        self._used: dict[str, Weight] = {}
+        self._declared: dict[str, Weight] = {}
 
     @property
     def dtype(self) -> str:
@@ -56,7 +59,7 @@ class Checkpoint:
                 f"The tensor {name} has shape {list(weight.shape)}, "
                 f"but config.json implies {list(shape)}. They belong to different models."
             )
-        self._used[name] = weight
+        self._declared[name] = weight
         return weight
 
     def same(self, first: str, second: str) -> bool:
@@ -66,19 +69,23 @@ class Checkpoint:
         return all(map(np.array_equal, _pieces(a), _pieces(b)))
 
     def identity(self) -> str:
-        """A cheap name for the tensors in use, which changes whenever a file does."""
+        """A cheap name for the declared tensors, which changes whenever a file does."""
         stats = [(path.stat(), path) for path in self._files]
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s, path in stats]
-        return repr((files, sorted(self._used)))
+        return repr((files, sorted(self._declared)))
 
     def digest(self) -> str:
-        """A digest of the tensors in use, wherever they lie and however they are sharded."""
+        """A digest of the declared tensors, however they are spread over files. Cached on disk."""
+        key = hashlib.sha256(self.identity().encode()).hexdigest()[:32]
+        return _DIGESTS.get_bytes(key, self._hash_tensors).hex()
+
+    def _hash_tensors(self) -> bytes:
         digest = hashlib.sha256()
-        for name, weight in sorted(self._used.items()):
+        for name, weight in sorted(self._declared.items()):
             digest.update(repr((name, weight.dtype, weight.shape)).encode())
             for piece in _pieces(weight):
                 digest.update(piece.data)
-        return digest.hexdigest()
+        return digest.digest()
 
 
 def _pieces(weight: Weight) -> Iterator[Array]:

@@ -19,6 +19,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
     try:
         with path.open("rb") as file:
+            # From bytes, json reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
             value = json.loads(file.read(_MAX_JSON_BYTES), object_hook=restore)
     except FileNotFoundError:
         raise EkidenError(f"{path.parent} is not a checkpoint: it has no {path.name}.") from None

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ekiden.backends.cuda.batch import RUN_ROWS, CudaInputBatch
-from ekiden.backends.cuda.pools import CudaLayerCache, locate
+from ekiden.backends.cuda.pools import CudaCacheView, locate
 
 MAX_HEAD_DIM = 256  # a wider tile would not fit in shared memory
 
@@ -17,7 +17,7 @@ _FLOAT16_MAX = tl.constexpr(65504.0)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a tile which a row cannot see leaves it unchanged
 
 
-def write_kv(k: Tensor, v: Tensor, batch: CudaInputBatch, cache: CudaLayerCache) -> None:
+def write_kv(k: Tensor, v: Tensor, batch: CudaInputBatch, cache: CudaCacheView) -> None:
     _write_kv[triton.cdiv(len(k), _WRITE_ROWS), cache.heads](
         *(k, k.stride(0), v, v.stride(0), len(k), batch.positions, batch.row_chunks),
         *(*locate(cache, batch), cache.pool.block_size, cache.pool.page_size),
@@ -71,7 +71,7 @@ def _write_kv(
 def paged_attention(
     q: Tensor,
     batch: CudaInputBatch,
-    cache: CudaLayerCache,
+    cache: CudaCacheView,
     scale: float,
     dtype: torch.dtype,
     programs: int,
@@ -90,7 +90,7 @@ def paged_attention(
         peaks = q.new_empty((len(q) * heads * group, splits), dtype=torch.float32)
     tiles = triton.cdiv(run_rows * group, queries)
     _paged_attention[runs * tiles, heads, splits](
-        *(parts, peaks, q, q.stride(0), batch.runs, float(scale), cache.pool.effective_window),
+        *(parts, peaks, q, q.stride(0), batch.runs, float(scale), cache.pool.window),
         *(*locate(cache, batch), cache.pool.block_size, cache.pool.page_size),
         *(heads, group, dim, columns, tiles, queries, keys),
         num_warps=8 if queries * columns > 64 * 128 else 4,

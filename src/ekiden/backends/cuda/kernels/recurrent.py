@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ekiden.backends.cuda.batch import CudaInputBatch
-from ekiden.backends.cuda.pools import CudaLayerCache, locate
+from ekiden.backends.cuda.pools import CudaCacheView, locate
 from ekiden.backends.kv_layout import CONV_CHANNELS, PANEL
 
 _CONV_ROWS = 8
@@ -16,7 +16,7 @@ _STATE_VALUES = 2048  # that one program of a scan keeps in registers
 
 
 def causal_conv1d(
-    x: Tensor, weight: Tensor, bias: Tensor, batch: CudaInputBatch, cache: CudaLayerCache
+    x: Tensor, weight: Tensor, bias: Tensor, batch: CudaInputBatch, cache: CudaCacheView
 ) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=torch.float32), x.shape[1]
     _causal_conv1d[len(batch.chunks), triton.cdiv(width, CONV_CHANNELS)](
@@ -87,7 +87,7 @@ def scan(
     c: Tensor,
     d: Tensor,
     batch: CudaInputBatch,
-    cache: CudaLayerCache,
+    cache: CudaCacheView,
 ) -> Tensor:
     """For the delta rule, (x, b, c, d) are (v, k, q, beta)."""
     out = x.new_empty(x.shape, dtype=torch.float32)

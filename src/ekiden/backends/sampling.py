@@ -9,7 +9,7 @@ from ekiden.protocol.requests import Sampling
 EXTREME = 1e37
 
 
-def uniform(metadata: SamplingMetadata) -> float:
+def seeded_uniform(metadata: SamplingMetadata) -> float:
     """A number in [0, 1) that depends on the seed, the choice and the position alone."""
     position = len(metadata.prompt) + len(metadata.output)
     name = f"{metadata.sampling.seed},{metadata.choice},{position}"

@@ -1,6 +1,7 @@
-"""The disposable cache on disk, which holds compiled kernels and packed weights."""
+"""The disposable cache on disk, which holds compiled kernels, packed weights and their digests."""
 
 import functools
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Chunks = Iterable[bytes | memoryview]
 
 _TEMPORARY, _LOCK = ".draft", ".lock"
+_CHECKSUM_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class DiskCache:
             _warn(root, error.strerror)
             return None
 
+    def get_bytes(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """A small entry, under a checksum. It is made in memory if it cannot be stored."""
+        made = functools.cache(make)
+        found = self.get_or_create(key, _read_checked, lambda: [_checksum(made()), made()])
+        return made() if found is None else found
+
     def _prune(self, newest: Path) -> None:
         others = [path for path in newest.parent.iterdir() if path.name not in (_LOCK, newest.name)]
         others.sort(key=lambda path: path.stat().st_mtime, reverse=True)
@@ -54,6 +62,16 @@ class DiskCache:
             size += path.stat().st_size
             if count > self.max_entries or size > self.max_bytes:
                 path.unlink()  # whoever has it mapped keeps it
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _read_checked(path: Path) -> bytes | None:
+    entry = path.read_bytes()
+    checksum, data = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return data if _checksum(data) == checksum else None
 
 
 def _try(read: Callable[[Path], T | None], path: Path) -> T | None:

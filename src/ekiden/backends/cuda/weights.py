@@ -1,0 +1,59 @@
+"""Weights in GPU memory. There is one format: dense, in the type of the matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ekiden.backends.interface import Array
+from ekiden.backends.weights import Linear
+
+_PIECE_VALUES = 2**24  # of a matrix held in host memory at once
+
+
+@dataclass(frozen=True)
+class LoadedLinear:
+    linear: Linear
+    weight: Tensor  # [rows of the stack, inputs]
+    bias: Tensor | None
+
+
+class CudaWeights:
+    def __init__(self, dtype: str, device: torch.device) -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.layers: dict[str, LoadedLinear] = {}
+        self._device = device
+        self._parameters: dict[int, tuple[Array, Tensor]] = {}
+
+    def load(self, linears: Sequence[Linear]) -> None:
+        matrices: dict[tuple[object, ...], Tensor] = {}
+        for linear in linears:
+            if linear.format is not None:
+                raise ValueError(f"the CUDA back end has no weight format {linear.format}")
+            if (key := linear.storage_key()) not in matrices:
+                matrices[key] = self._read(linear)
+            bias = linear.shard_bias()
+            narrowed = None if bias is None else self._upload(bias).to(self.dtype)
+            self.layers[linear.name] = LoadedLinear(linear, matrices[key], narrowed)
+
+    def parameter(self, values: Array) -> Tensor:
+        """A small array in float32, uploaded in the eager run that precedes graph capture."""
+        if id(values) not in self._parameters:  # the array is kept, so its id is never reused
+            self._parameters[id(values)] = values, self._upload(values)
+        return self._parameters[id(values)][1]
+
+    def _upload(self, values: Array) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float32, order="C")).to(self._device)
+
+    def _read(self, linear: Linear) -> Tensor:
+        parts, row, step = linear.shard_parts(), 0, _PIECE_VALUES // linear.in_features + 1
+        shape = (sum(part.shape[0] for part in parts), linear.in_features)
+        matrix = torch.empty(shape, dtype=self.dtype, device=self._device)
+        for part in parts:
+            for start in range(0, part.shape[0], step):
+                bits = torch.from_numpy(part.rows(start, start + step).bits().view(np.uint8))
+                matrix[row : row + len(bits)] = bits.view(getattr(torch, part.dtype))
+                row += len(bits)
+        return matrix

@@ -1,0 +1,46 @@
+"""A checkpoint's model, declared but not loaded, and the spec that follows from it."""
+
+from pathlib import Path
+
+from ekiden.backends.kv_layout import plan_cache
+from ekiden.config.options import ModelOptions
+from ekiden.errors import EkidenError
+from ekiden.kv_cache.model_spec import ModelSpec
+from ekiden.models.loader.checkpoint import Checkpoint
+from ekiden.models.loader.scope import Scope
+from ekiden.models.registry import build_decoder
+
+_DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
+
+
+class Model:
+    """Always the whole model, whichever of its `linears` a device goes on to load."""
+
+    def __init__(self, folder: Path) -> None:
+        self.checkpoint = Checkpoint(folder)
+        root = Scope(self.checkpoint)
+        self.decoder = build_decoder(root)
+        self.linears = tuple(root.linears.values())
+        self.caches = tuple(root.caches)
+
+    def spec(self, options: ModelOptions, block_size: int) -> ModelSpec:
+        """The first call for a checkpoint reads all of its weights, to digest them."""
+        checkpoint = self.checkpoint
+        dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
+        max_model_len = _model_len(self.decoder.max_positions, options.max_model_len)
+        return ModelSpec(
+            weights_digest=checkpoint.config.digest(checkpoint.digest()),
+            dtype=dtype,
+            quantization=options.quantization,
+            vocab_size=self.decoder.vocab_size,
+            max_model_len=max_model_len,
+            cache=plan_cache(self.caches, block_size, dtype),
+        )
+
+
+def _model_len(limit: int | None, wanted: int | None) -> int:
+    if wanted is not None and limit is not None and wanted > limit:
+        raise EkidenError(
+            f"--max-model-len is {wanted:,}, but the model supports at most {limit:,} tokens."
+        )
+    return wanted or limit or _DEFAULT_MODEL_LEN
