@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ekiden.errors import EkidenError
-    from ekiden.frontend.fields.structured import StructuredOutputsParams
     from ekiden.llm import LLM
     from ekiden.results import CompletionOutput, Logprob, RequestOutput
     from ekiden.sampling_params import SamplingParams
+    from ekiden.structured_output.params import StructuredOutputsParams
 
     __version__: str
 
@@ -24,23 +24,23 @@ __all__ = [
 ]
 
 # Each is imported on first use, since engine processes import this package and need none of them.
-_HOMES = {
+_MODULES = {
     "LLM": "ekiden.llm",
     "CompletionOutput": "ekiden.results",
     "EkidenError": "ekiden.errors",
     "Logprob": "ekiden.results",
     "RequestOutput": "ekiden.results",
     "SamplingParams": "ekiden.sampling_params",
-    "StructuredOutputsParams": "ekiden.frontend.fields.structured",
+    "StructuredOutputsParams": "ekiden.structured_output.params",
 }
 
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("ekiden")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -16,13 +16,14 @@ from tqdm.auto import tqdm
 from ekiden.cluster.deployment import prepare
 from ekiden.config.options import DEFAULT_MODEL, Options, make_options
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
+from ekiden.frontend import chat_format
 from ekiden.frontend.async_llm import AsyncLLM
-from ekiden.frontend.chat_template import Conversation
-from ekiden.frontend.fields import checks, structured
+from ekiden.frontend.conversation import Conversation
 from ekiden.frontend.input_processor import InputProcessor, ProcessedRequest
 from ekiden.frontend.output_processor import Delta
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.protocol import requests
+from ekiden.frontend.validation import convert, invalid_value
+from ekiden.protocol.requests import Logprob as EngineLogprob
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
 from ekiden.sampling_params import SamplingParams
 
@@ -49,7 +50,7 @@ class LLM:
         self._finalize = weakref.finalize(self, self._thread.close)
         try:
             opening = self._thread.resources.enter_async_context(deployment)
-            self._frontend = self._thread.run(opening)
+            self._llm = self._thread.run(opening)
         except BaseException:
             self.close()
             raise
@@ -65,7 +66,7 @@ class LLM:
         listed = [prompts] if isinstance(prompts, str | Mapping) else _listed("prompts", prompts)
         if listed and isinstance(listed[0], Integral):
             listed = [listed]
-        return self._answer([_unwrap(prompt) for prompt in listed], sampling_params, use_tqdm)
+        return self._generate(listed, _read_prompt, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -82,8 +83,12 @@ class LLM:
         if listed and isinstance(listed[0], Mapping):
             listed = [listed]
         settings = (add_generation_prompt, continue_final_message, chat_template_kwargs or {})
-        conversations = [Conversation(conversation, *settings) for conversation in listed]
-        return self._answer(conversations, sampling_params, use_tqdm)
+
+        def read(given: object) -> Conversation:
+            validated = convert(given, chat_format.Messages, "messages")
+            return Conversation(chat_format.read_messages(validated), *settings)
+
+        return self._generate(listed, read, sampling_params, use_tqdm)
 
     def close(self) -> None:
         """Stop the engine processes."""
@@ -95,20 +100,26 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(self, prompts: Sequence[object], params: Params, bar: bool) -> list[RequestOutput]:
+    def _generate(
+        self,
+        prompts: Sequence[T],
+        read: Callable[[T], str | Sequence[int] | Conversation],
+        params: Params,
+        bar: bool,
+    ) -> list[RequestOutput]:
         # Every prompt is checked before any runs, so a mistake costs no finished work.
-        intake = self._thread.run(_intake(self._frontend))
-        jobs = []
-        for place, own in enumerate(_one_each(params, len(prompts))):
+        processor = self._thread.run(_input_processor(self._llm))
+        batch = []
+        for index, own in enumerate(_one_each(params, len(prompts))):
             try:
-                jobs.append(intake.prepare(prompts[place], own))
+                batch.append(processor.prepare(read(prompts[index]), own))
                 if own.structured_outputs is not None:
-                    self._thread.run(self._frontend.vet(jobs[-1], structured.FIELD))
+                    self._thread.run(self._llm.validate(batch[-1:]))
             except InvalidRequestError as error:
-                where = f"Prompt {place}: " if len(prompts) > 1 else ""
+                where = f"Prompt {index}: " if len(prompts) > 1 else ""
                 raise InvalidRequestError(f"{where}{error}", error.param) from None
-        with tqdm(total=len(jobs), desc="Generating", unit="prompt", disable=not bar) as progress:
-            return self._thread.run(_run_all(self._frontend, jobs, self._options, progress.update))
+        with tqdm(total=len(batch), desc="Generating", unit="prompt", disable=not bar) as progress:
+            return self._thread.run(_run_all(self._llm, batch, self._options, progress.update))
 
 
 class _LoopThread:
@@ -165,15 +176,23 @@ class _LoopThread:
 
 def _listed(param: str, values: object) -> list[Any]:
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
-        raise checks.wrong(param, values, "a list")
+        raise invalid_value(param, values, "a list")
     return list(values)
 
 
-def _unwrap(prompt: Any) -> object:
+def _read_prompt(prompt: Any) -> str | list[int]:
     """Accept vLLM's dictionaries, and NumPy's and PyTorch's arrays."""
     if isinstance(prompt, Mapping):
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list | tuple):
+        kinds = set(map(type, prompt))
+        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
+            return list(map(int, prompt))
+    raise invalid_value("prompt", prompt, "text, a list of token ids, or a list of such prompts")
 
 
 def _one_each(params: Params, count: int) -> list[SamplingParams]:
@@ -183,27 +202,27 @@ def _one_each(params: Params, count: int) -> list[SamplingParams]:
     listed = params if isinstance(params, Sequence) else [None]
     if len(listed) != count or not all(isinstance(own, SamplingParams) for own in listed):
         expected = f"a SamplingParams, or a list with one for each of the {count} prompts"
-        raise checks.wrong("sampling_params", params, expected)
+        raise invalid_value("sampling_params", params, expected)
     return [dataclasses.replace(own) for own in params]
 
 
-async def _intake(frontend: AsyncLLM) -> InputProcessor:
-    return frontend.intake()
+async def _input_processor(llm: AsyncLLM) -> InputProcessor:
+    return llm.input_processor()
 
 
 async def _run_all(
-    frontend: AsyncLLM,
-    jobs: Sequence[ProcessedRequest],
+    llm: AsyncLLM,
+    batch: Sequence[ProcessedRequest],
     options: Options,
     on_result: Callable[[], object],
 ) -> list[RequestOutput]:
     """Keep every engine's batch full, without overflowing the queue."""
     results: dict[int, RequestOutput] = {}
-    pending = enumerate(jobs)
+    pending = enumerate(batch)
 
     async def work() -> None:
-        for place, job in pending:
-            results[place] = await _run(frontend, job)
+        for index, processed in pending:
+            results[index] = await _run(llm, processed)
             on_result()
 
     width = min(
@@ -212,28 +231,34 @@ async def _run_all(
     )
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(width, len(jobs))):
+            for _ in range(min(width, len(batch))):
                 group.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return [results[place] for place in range(len(jobs))]
+    return [results[index] for index in range(len(batch))]
 
 
-async def _run(frontend: AsyncLLM, job: ProcessedRequest) -> RequestOutput:
+async def _run(llm: AsyncLLM, processed: ProcessedRequest) -> RequestOutput:
     while True:
         try:
-            generation = frontend.start([job])
+            output_processor = await llm.submit([processed])
             break
         except OverloadedError:  # other threads share the queue
             await asyncio.sleep(_RETRY_SECONDS)
-    with closing(generation):
-        answers = await generation.collect()
-    tokenizer, prompt, top = frontend.tokenizer, job.request.prompt, job.params.prompt_logprobs
-    scores: list[dict[int, Logprob] | None] | None = None
+    with closing(output_processor):
+        answers = await output_processor.collect()
+    tokenizer, prompt, top = (
+        llm.tokenizer,
+        processed.request.prompt,
+        processed.params.prompt_logprobs,
+    )
+    logprobs: list[dict[int, Logprob] | None] | None = None
     if top is not None:
-        scores = [None, *_rank(tokenizer, prompt[1:], generation.prompt_logprobs[0], top)]
-    outputs = [_output(tokenizer, answer, job.params.logprobs) for answer in answers]
-    return RequestOutput(job.text, list(prompt), outputs, scores, generation.cached_tokens[0])
+        logprobs = [None, *_rank(tokenizer, prompt[1:], output_processor.prompt_logprobs[0], top)]
+    outputs = [_output(tokenizer, answer, processed.params.logprobs) for answer in answers]
+    return RequestOutput(
+        processed.text, list(prompt), outputs, logprobs, output_processor.cached_tokens[0]
+    )
 
 
 def _output(tokenizer: Tokenizer, answer: Delta, top: int | None) -> CompletionOutput:
@@ -244,19 +269,21 @@ def _output(tokenizer: Tokenizer, answer: Delta, top: int | None) -> CompletionO
         finish_reason=answer.finish,
         stop_reason=answer.stop_reason,
         logprobs=None if top is None else _rank(tokenizer, answer.tokens, answer.logprobs, top),
-        cumulative_logprob=None if top is None else sum(score.value for score in answer.logprobs),
+        cumulative_logprob=None
+        if top is None
+        else sum(logprob.value for logprob in answer.logprobs),
     )
 
 
 def _rank(
-    tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[requests.Logprob], top: int
+    tokenizer: Tokenizer, tokens: Sequence[int], logprobs: Sequence[EngineLogprob], top: int
 ) -> list[dict[int, Logprob]]:
     """For each position: its own token first, then the likeliest `top`."""
     return [
-        {chosen: Logprob(score.value, None, tokenizer.label(chosen))}
+        {chosen: Logprob(logprob.value, None, tokenizer.label(chosen))}
         | {
             token: Logprob(value, rank, tokenizer.label(token))
-            for rank, (token, value) in enumerate(score.top[:top], start=1)
+            for rank, (token, value) in enumerate(logprob.top[:top], start=1)
         }
-        for chosen, score in zip(tokens, scores, strict=True)
+        for chosen, logprob in zip(tokens, logprobs, strict=True)
     ]

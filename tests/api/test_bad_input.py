@@ -5,7 +5,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from ekiden.frontend.fields import limits
+from ekiden.frontend import limits
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {

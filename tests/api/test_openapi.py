@@ -8,7 +8,7 @@ import httpx
 import jsonschema
 import pytest
 
-from ekiden.api.app import routes
+from ekiden.api.app import ROUTES
 from tests.support import tiny_models
 from tests.support.servers import Server
 from tests.support.tool_formats import CLOCK
@@ -61,7 +61,7 @@ def test_rich_requests_and_replies_fit_the_description(small, stream):
 
 
 def test_every_route_is_described_but_those_for_browsers(small):
-    served = {route.path.replace(":path", "") for route in routes.routes}
+    served = {route.path.replace(":path", "") for route in ROUTES}
     described = set(small.http.get("/openapi.json").json()["paths"])
     assert served ^ described == {"/", "/activity", "/docs", "/openapi.json"}
 

@@ -7,7 +7,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from ekiden.frontend.fields import limits
+from ekiden.frontend import limits
 
 ASK = [{"role": "user", "content": "Which city is the capital of France?"}]
 

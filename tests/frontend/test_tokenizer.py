@@ -8,7 +8,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ekiden import EkidenError, SamplingParams
 from ekiden.errors import InvalidRequestError
-from ekiden.frontend.chat_template import Conversation
+from ekiden.frontend.conversation import Conversation, Message, TextPart
 from ekiden.frontend.detokenizer import Detokenizer, locate_tokens
 from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
@@ -32,6 +32,10 @@ RICH_TEMPLATE = """{{ bos_token }}
 {% if tools is not none %}tools{% endif %}
 {% if add_generation_prompt %}[{{ speaker | default('assistant') }}]{% endif %}
 """
+
+
+def conversation_of(messages, *settings):
+    return Conversation([Message(m["role"], [TextPart(m["content"])]) for m in messages], *settings)
 
 
 def sentencepiece(folder, metaspace=False):
@@ -100,9 +104,9 @@ def test_offsets_ignore_what_the_tokenizer_added(tmp_path):
 
 def test_only_a_plain_prompt_gets_the_tokenizers_own_bos(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
-    intake = InputProcessor(with_template(tmp_path, "{{ bos_token }}the"), 300, 64, 64)
-    for prompt in ("the", Conversation(MESSAGES)):
-        assert intake.prepare(prompt, SamplingParams()).request.prompt.count(1) == 1
+    processor = InputProcessor(with_template(tmp_path, "{{ bos_token }}the"), 300, 64, 64)
+    for prompt in ("the", conversation_of(MESSAGES)):
+        assert processor.prepare(prompt, SamplingParams()).request.prompt.count(1) == 1
 
 
 @pytest.mark.parametrize("template", [None, RICH_TEMPLATE])
@@ -119,15 +123,15 @@ def test_chat_prompts_match_transformers(template, default_folder, tmp_path):
         (MESSAGES, False, False),
         (MESSAGES, False, True),
     ]:
-        conversation = Conversation(messages, opening, continuing, {"speaker": "runner"})
-        job = InputProcessor(ours, 49152, 512, 512).prepare(conversation, SamplingParams())
+        conversation = conversation_of(messages, opening, continuing, {"speaker": "runner"})
+        processed = InputProcessor(ours, 49152, 512, 512).prepare(conversation, SamplingParams())
         expected = theirs.apply_chat_template(
             messages,
             add_generation_prompt=opening,
             continue_final_message=continuing,
             speaker="runner",
         )
-        assert list(job.request.prompt) == expected["input_ids"]
+        assert list(processed.request.prompt) == expected["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -143,13 +147,13 @@ def test_chat_prompts_match_transformers(template, default_folder, tmp_path):
 )
 def test_a_failing_template_is_the_requests_error(source, complaint, tmp_path):
     with pytest.raises(InvalidRequestError, match=complaint):
-        with_template(tmp_path, source).template.render(Conversation(MESSAGES))
+        with_template(tmp_path, source).template.render(conversation_of(MESSAGES))
 
 
 def test_the_default_of_several_named_templates_is_used(tmp_path):
     templates = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
-    assert sentencepiece(tmp_path).template.render(Conversation(MESSAGES)) == "yes"
+    assert sentencepiece(tmp_path).template.render(conversation_of(MESSAGES)) == "yes"
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,11 @@ import random
 
 import pytest
 
-from ekiden.frontend.fields.tools import read_tools
+from ekiden.frontend.conversation import Tool, ToolChoice, choose_tools
 from ekiden.frontend.tool_formats import OutputFormat
 from ekiden.frontend.tool_parser import ToolParser
-from tests.support.tool_formats import tool
 
-TOOLS = read_tools({"tools": [tool("f"), tool("g")]})
+TOOLS = choose_tools([Tool(name, {}, False, {}) for name in "fg"], ToolChoice())
 HERMES, LLAMA = OutputFormat("maybe", TOOLS, "hermes"), OutputFormat("never", TOOLS, "llama")
 TRICKY = '{"a": ["}", "\\"</tool_call>"], "b": {}}'
 
@@ -17,10 +16,10 @@ def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def split(shape, pieces):
-    splitter, reasoning, content, calls = ToolParser(shape), "", "", []
-    for place, piece in enumerate(pieces, start=1):
-        parts = splitter.add(piece, last=place == len(pieces))
+def split(output_format, pieces):
+    parser, reasoning, content, calls = ToolParser(output_format), "", "", []
+    for index, piece in enumerate(pieces, start=1):
+        parts = parser.add(piece, last=index == len(pieces))
         reasoning, content = reasoning + parts.reasoning, content + parts.content
         for part in parts.calls:
             if part.name:
@@ -31,7 +30,7 @@ def split(shape, pieces):
 
 
 @pytest.mark.parametrize(
-    ("shape", "text", "expected"),
+    ("output_format", "text", "expected"),
     [
         (HERMES, "<think>\nHm.\n</think>\n\nYes. ", ("Hm.", "Yes. ", [])),
         (HERMES, "<think>cut off </thi", ("cut off </thi", "", [])),
@@ -51,8 +50,8 @@ def split(shape, pieces):
             ("", "", [("f", "{}"), ("g", "{}")]),
         ),
         *(
-            (shape, text, ("", text, []))
-            for shape, text in [
+            (output_format, text, ("", text, []))
+            for output_format, text in [
                 (HERMES, " a < b, and <think> comes late <tool_"),
                 (HERMES, f"So {call('unknown', '{}')} it is"),
                 (HERMES, 'A <tool_call> tag, or <tool_call>{"name": [1]} <tool_call>{"na'),
@@ -62,14 +61,14 @@ def split(shape, pieces):
         ),
     ],
 )
-def test_each_part_goes_to_its_field(shape, text, expected):
-    assert split(shape, [text]) == expected
+def test_each_part_goes_to_its_field(output_format, text, expected):
+    assert split(output_format, [text]) == expected
     if "python_tag" not in text:  # which is one token
-        assert split(shape, list(text)) == expected
+        assert split(output_format, list(text)) == expected
 
 
-@pytest.mark.parametrize("shape", [HERMES, LLAMA, OutputFormat("begun", TOOLS, "llama")])
-def test_the_way_text_is_cut_changes_nothing(shape):
+@pytest.mark.parametrize("output_format", [HERMES, LLAMA, OutputFormat("begun", TOOLS, "llama")])
+def test_the_way_text_is_cut_changes_nothing(output_format):
     rng = random.Random(0)
     atoms = [
         "<think>",
@@ -84,4 +83,4 @@ def test_the_way_text_is_cut_changes_nothing(shape):
         text = "".join(rng.choices(atoms, k=rng.randint(1, 9)))
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=12)), len(text)]
         pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
-        assert split(shape, pieces) == split(shape, [text]), text
+        assert split(output_format, pieces) == split(output_format, [text]), text

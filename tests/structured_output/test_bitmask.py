@@ -8,10 +8,12 @@ import jsonschema
 import numpy as np
 import pytest
 
-from ekiden.api.openai.request_parsing import read_chat
+from ekiden.api.openai.chat import process_chat
+from ekiden.api.openai.requests import ChatCompletionRequest
 from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
+from ekiden.frontend.validation import convert
 from ekiden.protocol.events import ComputeMask
 from ekiden.protocol.requests import Output
 from ekiden.structured_output.bitmask import GrammarBitmasks
@@ -31,22 +33,23 @@ class Writer:
         self.masks = GrammarBitmasks(folder, VOCAB_SIZE, kept_sequences=1)
         self.serial = 0
 
-    def job(self, **fields):
+    def process(self, **fields):
         fields["messages"] = [{"role": "user", "content": "Hi"}]
-        return read_chat(fields, InputProcessor(self.tokenizer, VOCAB_SIZE, 2048, 2048)).jobs[0]
+        processor = InputProcessor(self.tokenizer, VOCAB_SIZE, 2048, 2048)
+        return process_chat(convert(fields, ChatCompletionRequest), processor)
 
-    def allowed(self, job, output, sequence):
-        ask = ComputeMask(sequence, job.request.goal.grammar, tuple(output), ())
+    def allowed(self, processed, output, sequence):
+        ask = ComputeMask(sequence, processed.request.goal.grammar, tuple(output), ())
         packed = np.frombuffer(self.masks.compute(ask, lambda: True), np.uint8)
         return np.unpackbits(packed, bitorder="little")
 
-    def write(self, job, rng):
+    def write(self, processed, rng):
         """Any tokens that the masks allow, with a leaning towards markers and the end."""
         self.serial += 1
         wishes = ["<think>", "</think>", "<tool_call>", "<|python_tag|>", "{", "\n", "<|im_end|>"]
         output, wish = [], []
         while output[-1:] != [END]:
-            allowed = self.allowed(job, output, self.serial)
+            allowed = self.allowed(processed, output, self.serial)
             if not wish and rng.random() < 0.7:
                 wish = self.tokenizer.encode(rng.choice(wishes))
             if wish and allowed[wish[0]]:
@@ -56,12 +59,12 @@ class Writer:
                 output.append(int(rng.choice(np.flatnonzero(allowed))))
         return output
 
-    def parts(self, job, output):
+    def parts(self, processed, output):
         class Once:
             async def read(self):
-                return [Output(job.request.id, 0, 0, tuple(output), finish="stop")]
+                return [Output(processed.request.id, 0, 0, tuple(output), finish="stop")]
 
-        return asyncio.run(OutputProcessor(Once(), self.tokenizer, [job]).collect())[0]
+        return asyncio.run(OutputProcessor(Once(), self.tokenizer, [processed]).collect())[0]
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -90,15 +93,15 @@ def writer(request, default_folder, tmp_path_factory):
     ],
 )
 def test_whatever_the_masks_allow_is_read_as_what_was_promised(writer, fields, names, counts):
-    job, rng, called, seen = (
-        writer.job(tools=[WEATHER, CLOCK], **fields),
+    processed, rng, called, seen = (
+        writer.process(tools=[WEATHER, CLOCK], **fields),
         random.Random(0),
         [],
         set(),
     )
     schemas = {t["function"]["name"]: t["function"]["parameters"] for t in (WEATHER, CLOCK)}
     for _ in range(12):
-        answer = writer.parts(job, writer.write(job, rng))
+        answer = writer.parts(processed, writer.write(processed, rng))
         assert len(answer.calls) in counts
         assert answer.called == bool(answer.calls)
         for call in answer.calls:
@@ -114,8 +117,8 @@ def test_whatever_the_masks_allow_is_read_as_what_was_promised(writer, fields, n
 
 
 def test_a_rebuilt_matcher_gives_the_masks_of_the_one_that_was_lost(writer):
-    job = writer.job(tools=[WEATHER, CLOCK], tool_choice="required")
-    output = writer.write(job, random.Random(1))
-    kept = [writer.allowed(job, output[:end], -1) for end in range(len(output))]
+    processed = writer.process(tools=[WEATHER, CLOCK], tool_choice="required")
+    output = writer.write(processed, random.Random(1))
+    kept = [writer.allowed(processed, output[:end], -1) for end in range(len(output))]
     for end, mask in enumerate(kept):  # with room for one matcher, each evicts the other
-        assert (writer.allowed(job, output[:end], -2 - end % 2) == mask).all()
+        assert (writer.allowed(processed, output[:end], -2 - end % 2) == mask).all()

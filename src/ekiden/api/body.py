@@ -2,19 +2,18 @@
 
 import asyncio
 import json
-from typing import Any
 
-from fastapi import Request
+from starlette.requests import Request
 
 from ekiden.api.errors import ErrorResponse
 from ekiden.errors import InvalidRequestError
-from ekiden.frontend.fields.checks import is_deeper
-from ekiden.frontend.fields.limits import (
+from ekiden.frontend.limits import (
     MAX_BODY_BYTES,
     MAX_BODY_SECONDS,
     MAX_JSON_CONTAINERS,
     MAX_JSON_DEPTH,
 )
+from ekiden.frontend.validation import JsonObject, is_deeper, without_nulls
 
 
 async def read_body(request: Request) -> bytearray:
@@ -31,21 +30,25 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray) -> dict[str, Any]:
+def parse_body(body: bytearray) -> JsonObject:
     """The body's fields, without the null ones.
 
     NaN and lone surrogates get through, so that the check that refuses them can name the field.
     """
     too_deep = f"The body is nested more than {MAX_JSON_DEPTH} levels deep."
+    try:
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+    except UnicodeError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
     # Parsing holds the GIL, and a million empty lists would stop every stream for a second.
-    brackets = body.count(b"[") + body.count(b"{")
-    if brackets > MAX_JSON_CONTAINERS and _count_containers(body) > MAX_JSON_CONTAINERS:
+    brackets = text.count("[") + text.count("{")
+    if brackets > MAX_JSON_CONTAINERS and _count_containers(text) > MAX_JSON_CONTAINERS:
         raise InvalidRequestError(f"The body has over {MAX_JSON_CONTAINERS:,} objects and lists.")
     try:
-        value = json.loads(body)
+        value = json.loads(text)
     except RecursionError:
         raise InvalidRequestError(too_deep) from None
-    except (json.JSONDecodeError, UnicodeError) as error:
+    except json.JSONDecodeError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
     except ValueError:
         raise InvalidRequestError("The body has a number with too many digits.") from None
@@ -53,16 +56,17 @@ def parse_body(body: bytearray) -> dict[str, Any]:
         raise InvalidRequestError("The body must be a JSON object.")
     if brackets > MAX_JSON_DEPTH and is_deeper(value, MAX_JSON_DEPTH):
         raise InvalidRequestError(too_deep)
-    return {name: entry for name, entry in value.items() if entry is not None}
+    return without_nulls(value)
 
 
-def _count_containers(body: bytearray) -> int:
+def _count_containers(text: str) -> int:
     """The opening brackets that are outside strings."""
     import numpy as np  # few servers ever get this far
 
-    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    quoted = np.logical_xor.accumulate(text == ord('"'))
-    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~quoted))
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    codes = np.frombuffer(unescaped.encode("ascii", "replace"), np.uint8)
+    quoted = np.logical_xor.accumulate(codes == ord('"'))
+    return int(np.count_nonzero(((codes == ord("[")) | (codes == ord("{"))) & ~quoted))
 
 
 def _check_size(size: int) -> None:

@@ -4,13 +4,25 @@ import json
 import logging
 from collections.abc import Mapping
 
-from fastapi import Response
+import msgspec
+from starlette.responses import Response
 
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(msgspec.Struct):
+    error: ErrorDetail
 
 
 class ErrorResponse(EkidenError):
@@ -32,14 +44,9 @@ class ErrorResponse(EkidenError):
 
     def body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {
-            "message": str(self),
-            "type": _TYPES.get(self.status, kind),
-            "param": self.param,
-            "code": self.code,
-        }
-        # The standard encoder can spell a lone surrogate, which a message may quote.
-        return json.dumps({"error": error}).encode()
+        error = Error(ErrorDetail(str(self), _TYPES.get(self.status, kind), self.param, self.code))
+        # Unlike msgspec's encoder, this one can write a lone surrogate, which a message may quote.
+        return json.dumps(msgspec.to_builtins(error)).encode()
 
     def response(self) -> Response:
         return Response(self.body(), self.status, self.headers, "application/json")

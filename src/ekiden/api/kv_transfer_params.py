@@ -3,13 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import chain, repeat
+from typing import Self
 
 from msgspec.structs import replace
 
+from ekiden.api.endpoint import Exchange, json_response
+from ekiden.api.openai.replies import ExportedTickets
+from ekiden.api.openai.serving import DONE, ReplyBuilder, collect_reply
+from ekiden.api.streaming import sse_event
 from ekiden.frontend.async_llm import AsyncLLM
-from ekiden.frontend.fields import checks
-from ekiden.frontend.fields.limits import MAX_PROMPTS
 from ekiden.frontend.input_processor import ProcessedRequest
+from ekiden.frontend.limits import MAX_PROMPTS
 from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.protocol.requests import Export
 from ekiden.protocol.tickets import UNREADABLE, Ticket, ticket_from_json, ticket_to_json
@@ -17,49 +21,59 @@ from ekiden.protocol.tickets import UNREADABLE, Ticket, ticket_from_json, ticket
 FIELD = "kv_transfer_params"
 
 
-class KVTransferParams:
-    """One HTTP request's tickets. Whoever holds a ticket owes a release, so always `close` it."""
+class CarriedTickets:
+    """One HTTP request's tickets. On exit, it releases the leases of any that were not passed on.
 
-    def __init__(self, value: object, frontend: AsyncLLM) -> None:
-        self._frontend = frontend
-        self._fields = checks.mapping(FIELD, value)
-        listed = self._fields.get("tickets")
+    It takes the field before validation, so that a refused request releases its leases too.
+    """
+
+    def __init__(self, llm: AsyncLLM, field: object) -> None:
+        listed = field.get("tickets") if isinstance(field, dict) else None
+        self._llm = llm
+        self._missing = None if listed is None else UNREADABLE  # for a prompt with no entry
         self._held: list[Ticket | None] = [
             None if entry is None else ticket_from_json(entry)
             for entry in (listed[:MAX_PROMPTS] if isinstance(listed, list) else ())
         ]
 
-    @property
-    def exporting(self) -> bool:
-        value = self._fields.get("do_remote_decode", False)
-        return checks.boolean(f"{FIELD}.do_remote_decode", value)
+    def __enter__(self) -> Self:
+        return self
 
-    def start(self, jobs: Sequence[ProcessedRequest]) -> OutputProcessor:
-        if self.exporting:
-            generation = self._frontend.start([_edit(job, goal=Export()) for job in jobs])
-            self.close()
-            self._held = generation.tickets  # ours to release, until the client has them
-            return generation
-        missing = UNREADABLE if "tickets" in self._fields else None
-        pairs = zip(jobs, chain(self._held, repeat(missing)), strict=False)
-        generation = self._frontend.start([_edit(job, ticket=ticket) for job, ticket in pairs])
-        del self._held[: len(jobs)]  # the engines owe these now
-        return generation
+    def __exit__(self, *_: object) -> None:
+        self._release()
 
-    def hand_over(self) -> dict[str, object]:
-        """The fields that an export adds to its reply. The client owes the releases from here."""
-        if not self.exporting:
-            return {}
-        tickets = [None if ticket is None else ticket_to_json(ticket) for ticket in self._held]
-        self._held = []
-        return {FIELD: {"do_remote_prefill": True, "do_remote_decode": False, "tickets": tickets}}
+    async def submit(self, inputs: Sequence[ProcessedRequest], export: bool) -> OutputProcessor:
+        if export:
+            await self._llm.validate(inputs)  # refuse here what the decode worker would refuse
+            outputs = await self._llm.submit([_with(p, goal=Export()) for p in inputs])
+            self._release()
+            self._held = outputs.tickets  # ours to release, until the client has them
+            return outputs
+        pairs = zip(inputs, chain(self._held, repeat(self._missing)), strict=False)
+        outputs = await self._llm.submit([_with(p, ticket=ticket) for p, ticket in pairs])
+        del self._held[: len(inputs)]  # the engines release these
+        return outputs
 
-    def close(self) -> None:
+    async def send_export(self, exchange: Exchange, builder: ReplyBuilder) -> None:
+        """Reply with the new tickets, in one piece even if streamed. The client then holds them."""
+        reply = await collect_reply(builder)
+        held, self._held = self._held, []
+        reply.kv_transfer_params = ExportedTickets(
+            do_remote_prefill=True,
+            do_remote_decode=False,
+            tickets=[None if ticket is None else ticket_to_json(ticket) for ticket in held],
+        )
+        if builder.request.stream:
+            await exchange.events.write(sse_event(reply) + DONE, last=True)
+        else:
+            await exchange.reply(json_response(reply))
+
+    def _release(self) -> None:
         held, self._held = self._held, []
         for ticket in held:
             if ticket is not None:
-                self._frontend.engine_client.discard(ticket)
+                self._llm.engine_client.discard(ticket)
 
 
-def _edit(job: ProcessedRequest, **changes: object) -> ProcessedRequest:
-    return dataclasses.replace(job, request=replace(job.request, **changes))
+def _with(processed: ProcessedRequest, **changes: object) -> ProcessedRequest:
+    return dataclasses.replace(processed, request=replace(processed.request, **changes))

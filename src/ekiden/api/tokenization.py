@@ -1,31 +1,77 @@
 """`/tokenize` and `/detokenize`, in vLLM's format."""
 
-from ekiden.api.openai.replies import Json
-from ekiden.api.openai.request_parsing import read_conversation, read_flag
+import asyncio
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ekiden.api.endpoint import Exchange, json_response
+from ekiden.api.openai.requests import TokenizeChatRequest, read_conversation
 from ekiden.errors import InvalidRequestError
-from ekiden.frontend.fields import checks, limits
-from ekiden.frontend.fields.checks import Fields
+from ekiden.frontend import limits
 from ekiden.frontend.input_processor import InputProcessor
+from ekiden.frontend.validation import RequestStruct, convert, invalid_value
+from ekiden.sampling_params import Count
+
+# A text may be longer than the model's context: finding that out is what the route is for.
+_Text = Annotated[str, Meta(max_length=limits.MAX_TOKENIZED_CHARACTERS)]
 
 
-def tokenize(fields: Fields, intake: InputProcessor) -> Json:
-    """A text may be longer than the model's context: finding that out is what this is for."""
-    tokenizer, chat = intake.tokenizer, "messages" in fields
-    if chat == ("prompt" in fields):
+class TokenizeTextRequest(RequestStruct):
+    prompt: _Text
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeReply(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(RequestStruct):
+    tokens: Annotated[list[Count], Meta(max_length=limits.MAX_DETOKENIZED_TOKENS)]
+    model: str | None = None
+
+
+class DetokenizeReply(Struct):
+    prompt: str
+
+
+TokenizeRequest = TokenizeTextRequest | TokenizeChatRequest
+
+
+async def tokenize(exchange: Exchange) -> None:
+    processor, body = exchange.llm.input_processor(), await exchange.read_json()
+    if ("messages" in body) == ("prompt" in body):
         raise InvalidRequestError("Send either prompt or messages.", "prompt")
-    text = tokenizer.template.render(read_conversation(fields)) if chat else fields["prompt"]
-    text = checks.string("messages" if chat else "prompt", text, limits.MAX_TOKENIZED_CHARACTERS)
-    labelled = read_flag(fields, "return_token_strs")
-    tokens = tokenizer.encode(text, read_flag(fields, "add_special_tokens", not chat))
-    return {
-        "count": len(tokens),
-        "max_model_len": intake.max_model_len,
-        "tokens": tokens,
-        "token_strs": list(map(tokenizer.label, tokens)) if labelled else None,
-    }
+    request: TokenizeRequest
+    if "messages" in body:
+        request = await exchange.parse(body, TokenizeChatRequest)
+    else:
+        request = await exchange.parse(body, TokenizeTextRequest)
+    await exchange.reply(json_response(await asyncio.to_thread(_tokenize, request, processor)))
 
 
-def detokenize(fields: Fields, intake: InputProcessor) -> Json:
-    listed = checks.array("tokens", fields.get("tokens"), limits.MAX_DETOKENIZED_TOKENS)
-    tokens = [checks.integer("tokens", token, 0, intake.vocab_size - 1) for token in listed]
-    return {"prompt": intake.tokenizer.decode(tokens, skip_special_tokens=False)}
+async def detokenize(exchange: Exchange) -> None:
+    processor, body = exchange.llm.input_processor(), await exchange.read_json()
+    tokens = (await exchange.parse(body, DetokenizeRequest)).tokens
+    if (greatest := max(tokens, default=0)) >= processor.vocab_size:
+        raise invalid_value(
+            "tokens", greatest, f"an integer from 0 to {processor.vocab_size - 1:,}"
+        )
+    text = await exchange.offload(lambda: processor.tokenizer.decode(tokens, False))
+    await exchange.reply(json_response(DetokenizeReply(text)))
+
+
+def _tokenize(request: TokenizeRequest, processor: InputProcessor) -> TokenizeReply:
+    tokenizer = processor.tokenizer
+    if isinstance(request, TokenizeTextRequest):
+        text = request.prompt
+    else:
+        text = convert(tokenizer.template.render(read_conversation(request)), _Text, "messages")
+    tokens = tokenizer.encode(text, request.add_special_tokens)
+    labels = list(map(tokenizer.label, tokens)) if request.return_token_strs else None
+    return TokenizeReply(len(tokens), processor.max_model_len, tokens, labels)

@@ -1,4 +1,4 @@
-"""A fleet that speaks text: the one path to the engines, for HTTP and Python alike."""
+"""The engine client plus the tokenizer: the one way to the engines, for HTTP and for `LLM`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,13 +16,36 @@ from ekiden.structured_output.validation import GrammarValidator
 
 @dataclass(frozen=True, slots=True)
 class AsyncLLM:
-    """Use it on the fleet's event loop only."""
+    """Use it only on the engine client's event loop."""
 
     model: str  # the name that clients ask for
-    _vetter: GrammarValidator = field(default_factory=GrammarValidator, init=False)
     engine_client: EngineClient
     tokenizer: Tokenizer
     speech: Speech | None = None
+    _grammars: GrammarValidator = field(default_factory=GrammarValidator, init=False)
+
+    def input_processor(self) -> InputProcessor:
+        """For the limits of the workers that can serve at this moment."""
+        client = self.engine_client
+        return InputProcessor(
+            self.tokenizer, client.vocab_size, client.max_model_len, client.cache_tokens
+        )
+
+    async def submit(self, requests: Sequence[ProcessedRequest]) -> OutputProcessor:
+        """Start all of the requests, or none. Close the result to abort what still runs."""
+        await self.validate(requests)
+        queue = self.engine_client.submit([processed.request for processed in requests])
+        return OutputProcessor(queue, self.tokenizer, requests)
+
+    async def validate(self, requests: Sequence[ProcessedRequest]) -> None:
+        """Refuse a grammar that does not compile. `submit` does this too, from a cache."""
+        grammars = {
+            goal.grammar: processed.grammar_param
+            for processed in requests
+            if isinstance(goal := processed.request.goal, Generate) and goal.grammar is not None
+        }
+        for grammar, param in grammars.items():
+            await self._grammars.check(grammar, self.engine_client.vocab_size, param)
 
     def require_speech(self, param: str | None) -> Speech:
         if self.speech is None:
@@ -33,24 +56,3 @@ class AsyncLLM:
 
     def stages(self) -> list[StageStatus]:
         return [self.speech.stage.status()] if self.speech else []
-
-    def intake(self) -> InputProcessor:
-        engine_client = self.engine_client
-        return InputProcessor(
-            self.tokenizer,
-            engine_client.vocab_size,
-            engine_client.max_model_len,
-            engine_client.cache_tokens,
-        )
-
-    async def vet(self, job: ProcessedRequest, param: str) -> None:
-        """Refuse a job whose grammar does not compile. Do this before `start`."""
-        goal = job.request.goal
-        if isinstance(goal, Generate) and goal.grammar is not None:
-            await self._vetter.check(goal.grammar, self.engine_client.vocab_size, param)
-
-    def start(self, jobs: Sequence[ProcessedRequest]) -> OutputProcessor:
-        """Submit all of the jobs, or none."""
-        return OutputProcessor(
-            self.engine_client.submit([job.request for job in jobs]), self.tokenizer, jobs
-        )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -15,26 +14,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend import tool_formats
-from ekiden.frontend.fields.messages import Message, read_messages
-from ekiden.frontend.fields.tools import Toolset
+from ekiden.frontend.conversation import Conversation, Message
+from ekiden.frontend.tool_formats import TemplateMessage
 
 _END_MARK = "EKIDEN_OPEN_END "  # the space shows whether the template trims content
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    """As the user gave it: `ChatTemplate.render` checks the messages."""
-
-    messages: object
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
-    tools: Toolset | None = None
-    split: bool = False  # take reasoning and tool calls out of the answer's text
-
-
 class ChatTemplate:
-    """A template comes with a download, so it runs in a sandbox, and its faults cost only chat."""
+    """A template comes with a download, so it runs in a sandbox. A broken one fails only chat."""
 
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
         self._source = source or ""
@@ -50,8 +37,9 @@ class ChatTemplate:
                 "This model has no chat template. Send it a plain prompt (/v1/completions).",
                 "messages",
             )
-        messages = self._read_messages(conversation.messages)
-        tools = conversation.tools.declared if conversation.tools else None
+        messages = [self._template_message(message) for message in conversation.messages]
+        toolset = conversation.tools
+        tools = [tool.declaration for tool in toolset.declared] if toolset else None
         if tool_formats.call_format(self._source) == "taught":
             messages = tool_formats.teach_tools(messages, tools or (), "system" in self._source)
             tools = None
@@ -75,8 +63,8 @@ class ChatTemplate:
             ) from None
         return _cut_at_mark(text) if continuing else text
 
-    def shape(self, conversation: Conversation, prompt: str) -> tool_formats.OutputFormat:
-        if not conversation.split:
+    def output_format(self, conversation: Conversation, prompt: str) -> tool_formats.OutputFormat:
+        if not conversation.parse_output:
             return tool_formats.OutputFormat()
         return tool_formats.detect_output_format(self._source, prompt, conversation.tools)
 
@@ -86,17 +74,27 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         return environment.from_string(self._source)
 
-    def _read_messages(self, value: object) -> list[Message]:
-        messages = read_messages(value)
-        if "developer" not in self._source:
-            for message in messages:
-                if message["role"] == "developer":
-                    message["role"] = "system"
-        return messages
+    def _template_message(self, message: Message) -> TemplateMessage:
+        """Templates may print a message whole, so the order of these keys is part of the prompt."""
+        unknown_role = message.role == "developer" and "developer" not in self._source
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in message.tool_calls
+        ]
+        fields = {
+            "role": "system" if unknown_role else message.role,
+            "content": "\n".join(part.text for part in message.parts),
+            "name": message.name,
+            "tool_call_id": message.tool_call_id,
+            "reasoning": message.reasoning,
+            "reasoning_content": message.reasoning,
+            "tool_calls": calls or None,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 def _cut_at_mark(text: str) -> str:
@@ -124,5 +122,5 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -1,33 +1,45 @@
-"""Turns a prompt and its parameters into a request that an engine can trust."""
+"""Turns a prompt and its parameters into a validated engine request."""
 
 import secrets
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
 from ekiden.errors import InvalidRequestError
-from ekiden.frontend.chat_template import Conversation
-from ekiden.frontend.fields import checks
+from ekiden.frontend.conversation import Conversation
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.frontend.tool_formats import OutputFormat
+from ekiden.frontend.validation import check_unicode, quote
 from ekiden.protocol.requests import Generate, Grammar, Request, Sampling, Tokens
 from ekiden.sampling_params import SamplingParams
 from ekiden.structured_output.lark import write_grammar
 
-# Dividing scores by less than this could overflow them, and would pick the likeliest token anyway.
+Prompt = str | Sequence[int] | Conversation
+
+# Dividing logits by less than this could overflow them, and would pick the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
+class ParamNames:
+    """What the client called these fields, so that an error names one that it sent."""
+
+    max_tokens: str = "max_tokens"
+    structured_outputs: str = "structured_outputs"
+
+
+_DEFAULT_NAMES = ParamNames()
+
+
+@dataclass(frozen=True, slots=True)
 class ProcessedRequest:
-    """A request, with what the front end needs to turn its outputs into text."""
+    """An engine request, with what the front end needs to turn its outputs into text."""
 
     request: Request
     params: SamplingParams
     text: str | None  # the prompt, unless it came as token ids
     shape: OutputFormat
+    grammar_param: str  # the field to name if the grammar does not compile
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,32 +52,36 @@ class InputProcessor:
     cache_tokens: int
 
     def prepare(
-        self, prompt: object, params: SamplingParams, add_special_tokens: bool | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        add_special_tokens: bool | None = None,
+        names: ParamNames = _DEFAULT_NAMES,
     ) -> ProcessedRequest:
-        """`prompt` is text, token ids or a `Conversation`."""
-        param, shape = "prompt", OutputFormat()
+        param, output_format = "prompt", OutputFormat()
         if isinstance(prompt, Conversation):
             rendered = self.tokenizer.template.render(prompt)
-            shape = self.tokenizer.template.shape(prompt, rendered)
+            output_format = self.tokenizer.template.output_format(prompt, rendered)
             param, prompt = "messages", rendered
         if add_special_tokens is None:
             add_special_tokens = param == "prompt"  # a template writes its own
-        text = checks.string(param, prompt) if isinstance(prompt, str) else None
-        tokens = (
-            _read_ids(prompt) if text is None else self._encode(param, text, add_special_tokens)
-        )
+        if isinstance(prompt, str):
+            text, tokens = prompt, self._encode(param, prompt, add_special_tokens)
+        else:
+            text, tokens = None, tuple(prompt)
         if not tokens:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", param)
         self._check_ids(param, tokens)
-        goal = self._goal(
-            params, self._fit(param, len(tokens), params), self._grammar(params, shape)
-        )
-        return ProcessedRequest(
-            Request(uuid.uuid4().hex, tokens, goal, params.cache_salt), params, text, shape
-        )
+        max_tokens = self._fit(param, len(tokens), params, names)
+        goal = self._goal(params, max_tokens, self._grammar(params, output_format))
+        request = Request(uuid.uuid4().hex, tokens, goal, params.cache_salt)
+        must_call = output_format.tools is not None and output_format.tools.required
+        blamed = "tools" if must_call or not params.structured_outputs else names.structured_outputs
+        return ProcessedRequest(request, params, text, output_format, blamed)
 
     def _encode(self, param: str, text: str, add_special_tokens: bool) -> Tokens:
-        # Megabytes take seconds to tokenize. A start that is twice too long already settles it.
+        check_unicode(param, text)
+        # Megabytes take seconds to tokenize, so give up once a prefix is twice too long.
         size = 16 * self.max_model_len + 4096
         while size < len(text):
             if len(self.tokenizer.encode(text[:size])) > 2 * self.max_model_len + 256:
@@ -81,20 +97,20 @@ class InputProcessor:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequestError(
-                    f"{param} has the token id {checks.quote(token)}, but this model's ids run "
+                    f"{param} has the token id {quote(token)}, but this model's ids run "
                     f"from 0 to {self.vocab_size - 1}.",
                     param,
                 )
 
-    def _fit(self, param: str, length: int, params: SamplingParams) -> int:
+    def _fit(self, param: str, length: int, params: SamplingParams, names: ParamNames) -> int:
         """Return how many tokens to generate, or say which limit the request breaks."""
-        wanted, field = params.max_tokens, "max_tokens"
+        wanted, field = params.max_tokens, names.max_tokens
         if wanted is None:
             wanted, field = params.min_tokens, "min_tokens"
-        wanted = max(wanted, 1)  # an engine always draws a token, even to score a prompt
+        wanted = max(wanted, 1)  # an engine always samples a token, even for prompt logprobs alone
         for limit, holder, remedy in (
             (self.max_model_len, "the model's context", ""),
-            (self.cache_tokens, "the cache", ", or raise --kv-cache-memory-bytes"),
+            (self.cache_tokens, "the KV cache", ", or raise --kv-cache-memory-bytes"),
         ):
             if length >= limit:
                 raise InvalidRequestError(
@@ -112,8 +128,8 @@ class InputProcessor:
             return min(self.max_model_len, self.cache_tokens) - length
         return wanted
 
-    def _grammar(self, params: SamplingParams, shape: OutputFormat) -> Grammar | None:
-        lark = write_grammar(shape, params.structured_outputs, self.tokenizer.find_marker)
+    def _grammar(self, params: SamplingParams, output_format: OutputFormat) -> Grammar | None:
+        lark = write_grammar(output_format, params.structured_outputs, self.tokenizer.find_marker)
         if lark is None:
             return None
         if params.ignore_eos:
@@ -163,11 +179,3 @@ class InputProcessor:
             logit_bias=tuple(sorted(biases.items())),
             logprobs=min(max(asked), self.vocab_size) if asked else None,
         )
-
-
-def _read_ids(prompt: Any) -> Tokens:
-    if isinstance(prompt, list | tuple):
-        kinds = set(map(type, prompt))
-        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-            return tuple(map(int, prompt))
-    raise checks.wrong("prompt", prompt, "text, a list of token ids, or a list of such prompts")

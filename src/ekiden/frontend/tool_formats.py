@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ekiden.frontend.fields.messages import Message
-from ekiden.frontend.fields.tools import Toolset
+from ekiden.frontend.conversation import Toolset
+
+TemplateMessage = dict[str, Any]  # as a chat template reads it
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -15,7 +16,7 @@ PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write this before a call
 # "taught" is Hermes' format, for a template that has none of the formats that we can read.
 CallFormat = Literal["hermes", "llama", "taught"]
 
-_LESSON = """These tools are available, one on each line:
+_TOOL_PROMPT = """These tools are available, one on each line:
 <tools>
 {tools}
 </tools>
@@ -56,37 +57,37 @@ def detect_output_format(template: str, prompt: str, tools: Toolset | None) -> O
 
 
 def teach_tools(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], has_system_role: bool
-) -> list[Message]:
+    messages: Sequence[TemplateMessage], tools: Sequence[Mapping[str, Any]], has_system_role: bool
+) -> list[TemplateMessage]:
     """Put tools, calls and results into the text of ordinary messages."""
-    plain: list[Message] = []
-    for place, message in enumerate(messages):
+    plain: list[TemplateMessage] = []
+    for index, message in enumerate(messages):
         if message["role"] != "tool":
-            plain.append(_spell_calls(message))
+            plain.append(_inline_calls(message))
             continue
         result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if place and messages[place - 1]["role"] == "tool":  # some templates make roles alternate
+        if index and messages[index - 1]["role"] == "tool":  # some templates make roles alternate
             plain[-1]["content"] += f"\n{result}"
         else:
             plain.append({"role": "user", "content": result})
     if not tools:
         return plain
-    lesson = _LESSON.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
+    tool_prompt = _TOOL_PROMPT.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
     first = plain[0]
     if first["role"] in ("system", "developer"):
-        first["content"] += f"\n\n{lesson}"
+        first["content"] += f"\n\n{tool_prompt}"
     elif has_system_role:
-        plain.insert(0, {"role": "system", "content": lesson})
+        plain.insert(0, {"role": "system", "content": tool_prompt})
     else:
-        first["content"] = f"{lesson}\n\n{first['content']}"
+        first["content"] = f"{tool_prompt}\n\n{first['content']}"
     return plain
 
 
-def _spell_calls(message: Message) -> Message:
+def _inline_calls(message: TemplateMessage) -> TemplateMessage:
     plain = dict(message)
     if calls := plain.pop("tool_calls", None):
-        spelt = [f"{CALL}\n{_dump(call['function'])}\n{END_CALL}" for call in calls]
-        plain["content"] = "\n".join(filter(None, [plain["content"], *spelt]))
+        written = [f"{CALL}\n{_dump(call['function'])}\n{END_CALL}" for call in calls]
+        plain["content"] = "\n".join(filter(None, [plain["content"], *written]))
     return plain
 
 

@@ -1,6 +1,6 @@
 """Splits an answer's text into reasoning, content and tool calls, as it comes.
 
-Text waits until it is clear where it belongs, so the way it was cut into pieces changes nothing.
+Text is buffered until it is clear where it belongs, so chunk boundaries never change the result.
 Whatever fails to be a call to a known tool stays in the content, as it was written.
 """
 
@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ekiden.frontend.fields.tools import NAME_PATTERN
+from ekiden.frontend.conversation import TOOL_NAME_PATTERN
 from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, OutputFormat
 
 _HEAD = re.compile(
-    rf'\{{\s*"name"\s*:\s*"({NAME_PATTERN})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
+    rf'\{{\s*"name"\s*:\s*"({TOOL_NAME_PATTERN})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
 )
 _HERMES_LEAD = re.compile(rf"\s*{CALL}\s*")
 _LLAMA_LEAD = re.compile(rf"(?:[\s;]|{re.escape(PYTHON_TAG)})*")
@@ -41,42 +41,44 @@ class _Nesting:
         self._quoted = self._escaped = False
 
     def next_change(self, text: str, start: int) -> int | None:
-        """Read on to just past the next bracket. A tag, which JSON cannot have, ends it all."""
-        for place in range(start, len(text)):
-            letter = text[place]
+        """Return the index after the next bracket. An unquoted `<` is a tag, and ends the JSON."""
+        for index in range(start, len(text)):
+            char = text[index]
             if self._escaped:
                 self._escaped = False
             elif self._quoted:
-                self._quoted, self._escaped = letter != '"', letter == "\\"
-            elif letter == '"':
+                self._quoted, self._escaped = char != '"', char == "\\"
+            elif char == '"':
                 self._quoted = True
-            elif letter == "<":
+            elif char == "<":
                 self.depth = 0
-                return place
-            elif letter in "{[]}":
-                self.depth += 1 if letter in "{[" else -1
-                return place + 1
+                return index
+            elif char in "{[]}":
+                self.depth += 1 if char in "{[" else -1
+                return index + 1
         return None
 
 
 class ToolParser:
-    """Each state takes what it can from the held text, and says whether another should go on."""
+    """A state machine. Each state consumes what it can, and returns whether to run again."""
 
-    def __init__(self, shape: OutputFormat) -> None:
-        self._names = {tool.name for tool in shape.tools.allowed} if shape.tools else set()
-        self._llama = shape.call_format == "llama"
-        self._held = ""
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._names = (
+            {tool.name for tool in output_format.tools.allowed} if output_format.tools else set()
+        )
+        self._llama = output_format.call_format == "llama"
+        self._buffer = ""
         self._parts = Parts()
         self._last = False
-        self._trim = shape.thinking == "begun"  # drop the whitespace that follows a marker
+        self._trim = output_format.thinking == "begun"  # drop the whitespace that follows a marker
         self._calls = 0
         self._nesting = _Nesting()
-        self._opening = self._scanned = 0  # where in the held text a call starts, and how far read
+        self._opening = self._scanned = 0  # where in the buffer a call starts, and how far read
         self._state: Callable[[], bool] = {
             "never": self._answer,
-            "maybe": self._before_thought,
-            "begun": self._thought,
-        }[shape.thinking]
+            "maybe": self._before_reasoning,
+            "begun": self._reasoning,
+        }[output_format.thinking]
 
     @property
     def called(self) -> bool:
@@ -84,22 +86,22 @@ class ToolParser:
         return self._calls > 0 and self._state != self._arguments
 
     def add(self, text: str, last: bool) -> Parts:
-        self._held += text
+        self._buffer += text
         self._parts, self._last = Parts(), last
         while True:
             if self._trim:
-                self._held = self._held.lstrip()
-                self._trim = not self._held
+                self._buffer = self._buffer.lstrip()
+                self._trim = not self._buffer
             if not self._state():
                 return self._parts
 
-    def _before_thought(self) -> bool:
+    def _before_reasoning(self) -> bool:
         if (found := self._skip(THINK)) is None:
             return False
-        self._state = self._thought if found else self._answer
+        self._state = self._reasoning if found else self._answer
         return True
 
-    def _thought(self) -> bool:
+    def _reasoning(self) -> bool:
         text, found = self._take_before(END_THINK)
         self._parts.reasoning += text
         if found:
@@ -121,30 +123,30 @@ class ToolParser:
         return True
 
     def _plain(self) -> bool:
-        self._parts.content += self._take(len(self._held))
+        self._parts.content += self._take(len(self._buffer))
         return False
 
     def _lead(self) -> bool:
-        lead = (_LLAMA_LEAD if self._llama else _HERMES_LEAD).match(self._held)
+        lead = (_LLAMA_LEAD if self._llama else _HERMES_LEAD).match(self._buffer)
         assert lead is not None
-        if lead.end() == len(self._held) and not self._last:
+        if lead.end() == len(self._buffer) and not self._last:
             return False
-        if not self._held.startswith("{", lead.end()):
+        if not self._buffer.startswith("{", lead.end()):
             return self._give_up(len(lead[0].rstrip()))
         self._nesting, self._state = _Nesting(), self._head
         self._opening = self._scanned = lead.end()
         return True
 
     def _head(self) -> bool:
-        """A call that starts with its name is passed on as it comes. Any other must end first."""
-        end = self._nesting.next_change(self._held, self._scanned)
+        """Stream a call that starts with its name. Buffer any other until it is complete."""
+        end = self._nesting.next_change(self._buffer, self._scanned)
         if end is None:
-            self._scanned = len(self._held)
-            return self._last and self._give_up(len(self._held))
+            self._scanned = len(self._buffer)
+            return self._last and self._give_up(len(self._buffer))
         self._scanned = end
         if self._nesting.depth == 0:
             return self._whole_call(end)
-        head = _HEAD.fullmatch(self._held, self._opening, end)
+        head = _HEAD.fullmatch(self._buffer, self._opening, end)
         if head and head[1] in self._names:
             self._take(end)
             self._start_call(head[1], "{")
@@ -152,8 +154,8 @@ class ToolParser:
         return True
 
     def _arguments(self) -> bool:
-        end = self._nesting.next_change(self._held, 0)
-        if text := self._take(len(self._held) if end is None else end):
+        end = self._nesting.next_change(self._buffer, 0)
+        if text := self._take(len(self._buffer) if end is None else end):
             if not self._parts.calls:
                 self._parts.calls.append(CallPart(self._calls - 1, None))
             self._parts.calls[-1].arguments += text
@@ -163,8 +165,8 @@ class ToolParser:
 
     def _tail(self) -> bool:
         if self._nesting.depth > 0:
-            end = self._nesting.next_change(self._held, 0)
-            self._take(len(self._held) if end is None else end)
+            end = self._nesting.next_change(self._buffer, 0)
+            self._take(len(self._buffer) if end is None else end)
             return end is not None
         if not self._llama and self._skip(END_CALL) is None:
             return False
@@ -173,7 +175,7 @@ class ToolParser:
 
     def _whole_call(self, end: int) -> bool:
         try:
-            call = json.loads(self._held[self._opening : end])
+            call = json.loads(self._buffer[self._opening : end])
             name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
             if arguments is None and not self._llama:  # for Llama, that may be a plain answer
                 arguments = {}
@@ -197,12 +199,12 @@ class ToolParser:
         return True
 
     def _take(self, end: int) -> str:
-        taken, self._held = self._held[:end], self._held[end:]
+        taken, self._buffer = self._buffer[:end], self._buffer[end:]
         return taken
 
     def _take_before(self, marker: str) -> tuple[str, bool]:
         """Take the text that is surely before the marker and the whitespace that leads to it."""
-        held = self._held
+        held = self._buffer
         if (start := held.find(marker)) >= 0:
             return self._take(len(held[:start].rstrip())), True
         if self._last:
@@ -212,8 +214,8 @@ class ToolParser:
 
     def _skip(self, marker: str) -> bool | None:
         """Drop the marker if it comes next. None means that it is too early to tell."""
-        text = self._held.lstrip()
+        text = self._buffer.lstrip()
         if text.startswith(marker):
-            self._held, self._trim = text[len(marker) :], True
+            self._buffer, self._trim = text[len(marker) :], True
             return True
         return None if marker.startswith(text) and not self._last else False

@@ -6,11 +6,9 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
 from ekiden.frontend.detokenizer import Detokenizer
-from ekiden.frontend.fields import checks
-from ekiden.frontend.fields.checks import Fields
 from ekiden.frontend.output_processor import Delta, OutputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
-from ekiden.sampling_params import OPTIONAL_INTEGERS
+from ekiden.frontend.validation import invalid_value
 from ekiden.speech.codes import CodeCutter
 from ekiden.speech.encoding import FORMATS, Encoder, Format
 from ekiden.speech.messages import Chunk, Style
@@ -71,10 +69,10 @@ class Speech:
             return name
         if value is None or name in _OPENAI_VOICES.split():
             return voices[0]
-        raise checks.wrong(param, value, f"one of {', '.join(voices)}, or an OpenAI voice's name")
+        raise invalid_value(param, value, f"one of {', '.join(voices)}, or an OpenAI voice's name")
 
     def check_room(self, voicing: Voicing) -> None:
-        """Raise what `follow` would, so that a refused listener costs the model nothing."""
+        """Raise what `follow` would, before the model is asked to generate anything."""
         self.stage.open(voicing.style.voice, voicing.live, from_model=True).close()
 
     @asynccontextmanager
@@ -89,7 +87,7 @@ class Speech:
     @asynccontextmanager
     async def follow(
         self,
-        generation: OutputProcessor,
+        outputs: OutputProcessor,
         voicing: Voicing,
         on_delta: Callable[[Delta], Awaitable[None]] | None = None,
     ) -> AsyncIterator[Recording]:
@@ -98,7 +96,7 @@ class Speech:
 
         async def feed() -> None:
             try:
-                while deltas := await generation.read():
+                while deltas := await outputs.read():
                     for delta in deltas:
                         chunks, transcript = cut(delta)
                         utterance.write(chunks)
@@ -130,19 +128,9 @@ class Speech:
 
         def cut(delta: Delta) -> tuple[Iterable[Chunk], str]:
             last = delta.finish is not None
-            # A stop token may lie among the codes' ids, but is no sound.
+            # A stop token's id may lie in the range of the codes, but it must not be played.
             tokens = delta.tokens[:-1] if delta.finish == "stop" else delta.tokens
             text = "".join(words.add(token) for token in tokens if not codes.is_code(token))
             return codes.add(tokens, last), text + (words.flush() if last else "")
 
         return cut
-
-
-def read_seed(fields: Fields) -> int:
-    return checks.integer("seed", fields.get("seed", 0), *OPTIONAL_INTEGERS["seed"])
-
-
-def read_format(param: str, value: object) -> Format:
-    if not isinstance(value, str) or value not in FORMATS:
-        raise checks.wrong(param, value, "one of " + ", ".join(FORMATS))
-    return FORMATS[value]

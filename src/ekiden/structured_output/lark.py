@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ekiden.frontend.fields.structured import StructuredOutputsParams
-from ekiden.frontend.fields.tools import Tool, Toolset
+from ekiden.frontend.conversation import Tool, Toolset
 from ekiden.frontend.tool_formats import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, OutputFormat
+from ekiden.structured_output.params import StructuredOutputsParams
 
 # Given free whitespace, small models write nothing else until they run out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -14,27 +14,29 @@ _ANYTHING = "(?s:.*)"
 
 
 def write_grammar(
-    shape: OutputFormat,
+    output_format: OutputFormat,
     form: StructuredOutputsParams | None,
     find_marker: Callable[[str], int | None],
 ) -> str | None:
-    """None if the answer is free. `find_marker` gives the id of a marker that is one token."""
-    tools = shape.tools
-    if form is None and not (tools and (tools.needs_grammar or shape.call_format == "taught")):
+    """None if the answer is unconstrained. `find_marker` gives a one-token marker's id."""
+    tools = output_format.tools
+    if form is None and not (
+        tools and (tools.needs_grammar or output_format.call_format == "taught")
+    ):
         return None
     writer = _Writer(find_marker)
-    ways = []
+    alternatives = []
     if form is not None and not (tools and tools.required):
-        ways.append(writer.form(form))
+        alternatives.append(writer.form(form))
     if tools:
-        calls = writer.llama_calls if shape.call_format == "llama" else writer.hermes_calls
-        ways.append(calls(tools, form is None and not tools.required))
-    thought = ""
-    if shape.thinking != "never":
-        thought = f"{writer.text_through(END_THINK)} /\\n{{1,2}}/?"
-    if shape.thinking == "maybe":
-        thought = f"({writer.marker(THINK)} {thought})?"
-    return "\n".join([f"start: {thought} ({' | '.join(ways)})", *writer.rules])
+        calls = writer.llama_calls if output_format.call_format == "llama" else writer.hermes_calls
+        alternatives.append(calls(tools, form is None and not tools.required))
+    reasoning = ""
+    if output_format.thinking != "never":
+        reasoning = f"{writer.text_through(END_THINK)} /\\n{{1,2}}/?"
+    if output_format.thinking == "maybe":
+        reasoning = f"({writer.marker(THINK)} {reasoning})?"
+    return "\n".join([f"start: {reasoning} ({' | '.join(alternatives)})", *writer.rules])
 
 
 class _Writer:

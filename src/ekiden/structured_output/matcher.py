@@ -1,4 +1,4 @@
-"""llguidance's matcher, under the limits that the front end's trial and the engines share."""
+"""llguidance's matcher, under the limits that the compile sandbox and the engines share."""
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 

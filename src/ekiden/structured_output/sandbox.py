@@ -18,7 +18,7 @@ from ekiden.structured_output.matcher import compile_grammar, next_mask
 _STACK_BYTES = 2**20  # at most half of what an engine's threads have
 
 
-class _Bytes:
+class _ByteTokenizer:
     """Stands in for the model's tokenizer, which takes far longer to load than most grammars."""
 
     eos_token_id = 256
@@ -35,7 +35,7 @@ class _Bytes:
 
 def _problem(lark: str, vocab_size: int) -> str:
     try:
-        next_mask(compile_grammar(LLTokenizer(TokenizerWrapper(_Bytes(vocab_size))), lark))
+        next_mask(compile_grammar(LLTokenizer(TokenizerWrapper(_ByteTokenizer(vocab_size))), lark))
     except InvalidRequestError as error:
         return str(error)
     return ""

@@ -1,4 +1,4 @@
-"""Tries each new grammar in a process of its own, before any engine sees it."""
+"""Compiles each new grammar in a sandbox process, before any engine sees it."""
 
 import asyncio
 import hashlib
@@ -8,11 +8,11 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from ekiden.errors import InvalidRequestError, UnavailableError
-from ekiden.frontend.fields import limits
+from ekiden.frontend import limits
 from ekiden.protocol.requests import Grammar
 
-_KEPT_VERDICTS = 4096
-_PATIENCE_SECONDS = 60  # the limit proper is on processor time, which load does not change
+_CACHED_RESULTS = 4096
+_TIMEOUT_SECONDS = 60  # a backstop: the real limit is on CPU time, which load does not change
 _TOO_COMPLEX = (
     f"it needs more than {limits.MAX_COMPILE_SECONDS} s or {limits.MAX_COMPILE_BYTES // 2**20} MiB "
     "to compile, or its references nest too deeply"
@@ -21,25 +21,25 @@ _TOO_COMPLEX = (
 
 class GrammarValidator:
     def __init__(self) -> None:
-        self._problems: OrderedDict[bytes, str] = OrderedDict()  # empty for a sound grammar
-        self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._problems: OrderedDict[bytes, str] = OrderedDict()  # empty for a valid grammar
+        self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._slots = asyncio.Semaphore(limits.MAX_COMPILES_AT_ONCE)
 
     async def check(self, grammar: Grammar, vocab_size: int, param: str) -> None:
         source = grammar.lark.encode()
         key = hashlib.sha256(source).digest()
-        async with self._turns.setdefault(key, asyncio.Lock()):
+        async with self._locks.setdefault(key, asyncio.Lock()):
             if (problem := self._problems.pop(key, None)) is None:
                 async with self._slots:
-                    problem = await _try(source, vocab_size)
+                    problem = await _compile_in_sandbox(source, vocab_size)
             self._problems[key] = problem
-            if len(self._problems) > _KEPT_VERDICTS:
+            if len(self._problems) > _CACHED_RESULTS:
                 self._problems.popitem(last=False)
         if problem:
             raise InvalidRequestError(f"{param} cannot be enforced: {problem}.", param)
 
 
-async def _try(source: bytes, vocab_size: int) -> str:
+async def _compile_in_sandbox(source: bytes, vocab_size: int) -> str:
     settings = (vocab_size, limits.MAX_COMPILE_SECONDS, limits.MAX_COMPILE_BYTES)
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "ekiden.structured_output.sandbox", *map(str, settings)),
@@ -49,8 +49,8 @@ async def _try(source: bytes, vocab_size: int) -> str:
         start_new_session=True,
     )
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            problem, complaints = await process.communicate(source)
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            problem, stderr = await process.communicate(source)
     except TimeoutError:
         raise UnavailableError("The server is too busy to compile a grammar. Try again.") from None
     finally:
@@ -60,6 +60,6 @@ async def _try(source: bytes, vocab_size: int) -> str:
             await process.wait()
     if process.returncode == 0:
         return problem.decode()
-    if (process.returncode or 0) < 0 or b"MemoryError" in complaints:
+    if (process.returncode or 0) < 0 or b"MemoryError" in stderr:
         return _TOO_COMPLEX
-    raise RuntimeError(f"The trial of a grammar failed:\n{complaints.decode(errors='replace')}")
+    raise RuntimeError(f"The grammar sandbox failed:\n{stderr.decode(errors='replace')}")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ekiden.api.kv_transfer_params import KVTransferParams
-from ekiden.api.streaming import Exchange
+from ekiden.api.kv_transfer_params import CarriedTickets
+from ekiden.api.streaming import StreamingBody
 from ekiden.core.context import Context
 from ekiden.core.handoff.held_leases import HeldLeases
 from ekiden.core.handoff.kv_loader import KVLoader
@@ -22,9 +22,9 @@ def plant(owner, method):
     def decorate(bug):
         right = getattr(owner, method)
 
-        def either(*arguments):
+        def either(*arguments, **keywords):
             live = Path(os.environ["SABOTAGE_FILE"]).read_text() == bug.__name__
-            return bug(right, *arguments) if live else right(*arguments)
+            return bug(right, *arguments) if live else right(*arguments, **keywords)
 
         setattr(owner, method, either)
 
@@ -40,27 +40,29 @@ def pulls_a_wrong_block(right, loads, grant):
 @plant(Context, "send")
 def drifts_after_a_cache_hit(right, context, link, message):
     if isinstance(message, Output) and message.cached_tokens:
-        scores = tuple(replace(score, value=score.value - 1e-4) for score in message.logprobs)
-        message = replace(message, logprobs=scores)
+        logprobs = tuple(
+            replace(logprob, value=logprob.value - 1e-4) for logprob in message.logprobs
+        )
+        message = replace(message, logprobs=logprobs)
     right(context, link, message)
 
 
 @plant(HeldLeases, "_rejection")
 def believes_any_ticket(right, *arguments):
-    objection = right(*arguments)
-    return None if objection == "other_tokens" else objection
+    rejection = right(*arguments)
+    return None if rejection == "other_tokens" else rejection
 
 
-@plant(Exchange, "_stream")
+@plant(StreamingBody, "write")
 def never_streams(right, *arguments):
     return asyncio.Event().wait()
 
 
-@plant(KVTransferParams, "__init__")
-def trips_on_a_forgery(right, transfer, parameters, *arguments):
-    if "0" * 64 in str(parameters):
+@plant(CarriedTickets, "__init__")
+def trips_on_a_forgery(right, tickets, llm, field):
+    if "0" * 64 in str(field):
         raise ValueError("A planted bug.")
-    right(transfer, parameters, *arguments)
+    right(tickets, llm, field)
 
 
 @plant(BlockTables, "clear")

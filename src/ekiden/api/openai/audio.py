@@ -1,98 +1,131 @@
-"""`/v1/audio/speech`: a given text, spoken."""
+"""`/v1/audio/speech`, and chat with `modalities: ["text", "audio"]`."""
 
-import base64
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
-from msgspec.structs import asdict
-from starlette.types import Send
+import msgspec
 
-from ekiden.api.streaming import Cancellable, check_model, server_event
+from ekiden.api.endpoint import Exchange, check_model, json_response
+from ekiden.api.openai.replies import ChatAudio, SpeechDelta, SpeechDone, SpeechUsage
+from ekiden.api.openai.requests import AudioOptions, ChatCompletionRequest, SpeechRequest
+from ekiden.api.streaming import StreamingBody, sse_event
 from ekiden.errors import EkidenError, InvalidRequestError
-from ekiden.frontend.fields import checks, limits
-from ekiden.frontend.fields.checks import Fields
+from ekiden.frontend.async_llm import AsyncLLM
+from ekiden.frontend.output_processor import Delta
+from ekiden.frontend.validation import convert, invalid_value, without_nulls
 from ekiden.sampling_params import SamplingParams
+from ekiden.speech.encoding import FORMATS
 from ekiden.speech.messages import Style
-from ekiden.speech.service import Recording, Speech, Voicing, read_format, read_seed
+from ekiden.speech.service import Recording, Speech, Voicing
+from ekiden.speech.spoken_answer import Audio, SpokenAnswer
 
-# Clients often leave these as they are. There is only one speech model to mean.
+if TYPE_CHECKING:
+    from ekiden.api.openai.chat import ChatReplyBuilder
+
+# Clients often leave `model` at one of these. A server has only one speech model.
 _OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 
 log = logging.getLogger(__name__)
 
 
-class SpeechExchange(Cancellable):
-    async def _answer(self, send: Send) -> None:
-        frontend, fields = self._frontend, await self._parse()
-        speech = frontend.require_speech(None)
-        if fields.get("model") not in (None, *_OPENAI_MODELS, *speech.stage.voices):
-            check_model(fields["model"], frontend)
-        text, voicing = _read_input(fields), _read_voicing(fields, speech)
-        if (manner := fields.get("stream_format", "audio")) not in ("audio", "sse"):
-            raise checks.wrong("stream_format", manner, "audio or sse")
-        deliver = self._send_events if manner == "sse" else self._send_audio
-        if (codec := speech.stage.pipeline.codec) is None:
-            async with speech.say(text, voicing) as recording:
-                await deliver(send, recording, voicing)
-            tokens = (len(frontend.tokenizer.encode(text, False)), 0)
-        else:
-            params = SamplingParams(seed=voicing.style.seed, **asdict(codec.sampling))
-            try:
-                job = frontend.intake().prepare(codec.prompt_for(text, voicing.style.voice), params)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(str(error), "input") from None
-            speech.check_room(voicing)
-            with closing(frontend.start([job])) as generation:
-                async with speech.follow(generation, voicing) as recording:
-                    await deliver(send, recording, voicing)
-            tokens = (len(job.request.prompt), generation.completion_tokens)
-        if manner == "sse":
-            usage = {"input_tokens": tokens[0], "output_tokens": tokens[1]}
-            done = {"type": "speech.audio.done", "usage": usage | {"total_tokens": sum(tokens)}}
-            await self._write(send, server_event(done), last=True)
-
-    async def _send_events(self, send: Send, recording: Recording, voicing: Voicing) -> None:
-        while not recording.finished:
-            if data := await recording.read():
-                delta = {"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}
-                await self._write(send, server_event(delta), last=False)
-
-    async def _send_audio(self, send: Send, recording: Recording, voicing: Voicing) -> None:
-        data = await recording.read()  # before the headers, so that an early failure has a status
-        kind = voicing.format.media_type.encode()
-        headers = [(b"content-type", kind), (b"x-accel-buffering", b"no")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while not recording.finished:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-            try:
-                data = await recording.read()
-            except EkidenError as error:
-                # Audio has no place for an error. A body left unfinished is how the client knows.
-                log.warning("Speech was cut short: %s", error)
-                return
-        await send({"type": "http.response.body", "body": data})
+async def create_speech(exchange: Exchange) -> None:
+    llm, body = exchange.llm, await exchange.read_json()
+    speech = llm.require_speech(None)
+    if body.get("model") not in (None, *_OPENAI_MODELS, *speech.stage.voices):
+        check_model(body["model"], llm)
+    request = convert(body, SpeechRequest)
+    voicing = _read_voicing(request, speech)
+    if request.stream_format == "audio":
+        audio = StreamingBody(exchange.send, voicing.format.media_type)
+        await _speak(llm, speech, request.input, voicing, lambda r: _send_audio(audio, r))
+    else:
+        events = exchange.events
+        usage = await _speak(llm, speech, request.input, voicing, lambda r: _send_events(events, r))
+        await events.write(sse_event(SpeechDone(usage)), last=True)
 
 
-def _read_input(fields: Fields) -> str:
-    if "input" not in fields:
-        raise InvalidRequestError("input is required.", "input")
-    text = checks.string("input", fields["input"])
-    if not text.strip():
+def plan_spoken_answer(llm: AsyncLLM, request: ChatCompletionRequest) -> SpokenAnswer:
+    speech, options = llm.require_speech("modalities"), request.audio or AudioOptions()
+    if request.n != 1:
+        raise invalid_value("n", request.n, "1 when the answer is spoken")
+    if speech.stage.pipeline.codec is not None and request.tools and request.tool_choice != "none":
+        raise InvalidRequestError("tools cannot be used when a codec speaks the answer.", "tools")
+    style = Style(speech.read_voice("audio.voice", options.voice), request.seed or 0)
+    audio_format = FORMATS[options.format or ("pcm16" if request.stream else "wav")]
+    return SpokenAnswer(speech, Voicing(style, audio_format, live=request.stream))
+
+
+async def send_spoken_answer(
+    exchange: Exchange, builder: "ChatReplyBuilder", spoken: SpokenAnswer
+) -> None:
+    async def write(delta: Delta, audio: Audio) -> None:
+        await exchange.events.write(builder.events(delta, _chat_audio(audio)))
+
+    if builder.request.stream:
+        await spoken.stream(builder.outputs, write)
+        await exchange.events.write(builder.last_events(), last=True)
+    else:
+        answer, audio = await spoken.collect(builder.outputs)
+        await exchange.reply(json_response(builder.whole([answer], _chat_audio(audio))))
+
+
+def _chat_audio(audio: Audio) -> ChatAudio:
+    return ChatAudio(**without_nulls(asdict(audio)))
+
+
+def _read_voicing(request: SpeechRequest, speech: Speech) -> Voicing:
+    if not request.input.strip():
         raise InvalidRequestError("input is empty. Send some text to speak.", "input")
-    if len(text) > limits.MAX_SPEECH_CHARACTERS:
-        raise InvalidRequestError(
-            f"input has {len(text):,} characters, but the limit is "
-            f"{limits.MAX_SPEECH_CHARACTERS:,}. Split it.",
-            "input",
-        )
-    return text
+    if request.speed != 1 and speech.stage.pipeline.codec is not None:
+        raise invalid_value("speed", request.speed, "1 for a model that writes codec tokens")
+    style = Style(speech.read_voice("voice", request.voice), request.seed, request.speed)
+    return Voicing(style, FORMATS[request.response_format])
 
 
-def _read_voicing(fields: Fields, speech: Speech) -> Voicing:
-    if fields.get("instructions", "") != "":
-        raise InvalidRequestError("instructions is not supported. Leave it out.", "instructions")
-    speed = checks.number("speed", fields.get("speed", 1), *limits.SPEEDS)
-    if speed != 1 and speech.stage.pipeline.codec is not None:
-        raise checks.wrong("speed", speed, "1 for a model that writes codec tokens")
-    style = Style(speech.read_voice("voice", fields.get("voice")), read_seed(fields), speed)
-    return Voicing(style, read_format("response_format", fields.get("response_format", "mp3")))
+async def _speak(
+    llm: AsyncLLM,
+    speech: Speech,
+    text: str,
+    voicing: Voicing,
+    deliver: Callable[[Recording], Awaitable[None]],
+) -> SpeechUsage:
+    """A voice reads the text itself. With a codec, the model first writes it as codec tokens."""
+    if (codec := speech.stage.pipeline.codec) is None:
+        async with speech.say(text, voicing) as recording:
+            await deliver(recording)
+        read, written = len(llm.tokenizer.encode(text, False)), 0
+    else:
+        params = SamplingParams(seed=voicing.style.seed, **msgspec.structs.asdict(codec.sampling))
+        prompt = codec.prompt_for(text, voicing.style.voice)
+        try:
+            processed = llm.input_processor().prepare(prompt, params)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error), "input") from None
+        speech.check_room(voicing)
+        with closing(await llm.submit([processed])) as outputs:
+            async with speech.follow(outputs, voicing) as recording:
+                await deliver(recording)
+        read, written = len(processed.request.prompt), outputs.completion_tokens
+    return SpeechUsage(read, written, read + written)
+
+
+async def _send_events(events: StreamingBody, recording: Recording) -> None:
+    while not recording.finished:
+        if data := await recording.read():
+            await events.write(sse_event(SpeechDelta(data)))
+
+
+async def _send_audio(audio: StreamingBody, recording: Recording) -> None:
+    while not recording.finished:
+        try:
+            data = await recording.read()
+        except EkidenError as error:
+            if not audio.started:
+                raise
+            # Audio has no place for an error. The client learns of it from the unfinished body.
+            log.warning("Speech was cut short: %s", error)
+            return
+        await audio.write(data, last=recording.finished)

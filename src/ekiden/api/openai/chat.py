@@ -1,144 +1,149 @@
-"""Chat with `modalities: ["text", "audio"]`. Any other chat passes straight through."""
+"""`/v1/chat/completions`."""
 
-import asyncio
-import base64
 import uuid
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Final, TypeVar
 
-from starlette.types import Send
+from msgspec import UNSET, UnsetType
 
-from ekiden.api.openai.replies import Json, Reply
-from ekiden.api.openai.request_parsing import Order
-from ekiden.api.streaming import DONE, Exchange, server_event
-from ekiden.errors import InvalidRequestError
-from ekiden.frontend.fields import checks, limits
-from ekiden.frontend.fields.checks import Fields
-from ekiden.frontend.output_processor import Delta, OutputProcessor
-from ekiden.speech.messages import Style
-from ekiden.speech.service import Speech, Voicing, read_format, read_seed
+from ekiden.api.endpoint import Exchange, json_response
+from ekiden.api.kv_transfer_params import FIELD, CarriedTickets
+from ekiden.api.openai import audio, replies
+from ekiden.api.openai.replies import AssistantMessage, ChatAudio, ChatChunk, ChatReply
+from ekiden.api.openai.requests import ChatCompletionRequest, read_conversation
+from ekiden.api.openai.serving import (
+    ReplyBuilder,
+    collect_reply,
+    finish_reason,
+    finite,
+    limit_logprobs,
+    stream_reply,
+)
+from ekiden.api.streaming import sse_event
+from ekiden.frontend.input_processor import InputProcessor, ProcessedRequest
+from ekiden.frontend.output_processor import Delta
+from ekiden.frontend.tool_parser import CallPart
+from ekiden.speech.service import Speech
+from ekiden.speech.spoken_answer import SpokenAnswer
+
+Choice = TypeVar("Choice", replies.ChatChoice, replies.ChatChunkChoice)
+
+_CHUNK: Final = "chat.completion.chunk"
+_NO_AUDIO_YET = ChatAudio()  # for the chunk that opens a spoken answer
 
 
-class ChatExchange(Exchange):
-    _spoken: tuple[Speech, Voicing] | None = None
+async def create_chat_completion(exchange: Exchange) -> None:
+    llm, body = exchange.llm, await exchange.read_json()
+    with CarriedTickets(llm, body[FIELD]) if FIELD in body else nullcontext() as tickets:
+        request = await exchange.parse(body, ChatCompletionRequest)
+        spoken = audio.plan_spoken_answer(llm, request) if request.wants_audio() else None
+        process = partial(process_chat, request, llm.input_processor(), llm.speech, spoken)
+        inputs = [await exchange.offload(process)]
+        if spoken and not request.exporting:
+            spoken.check_room()
+        submitting = tickets.submit(inputs, request.exporting) if tickets else llm.submit(inputs)
+        with closing(await submitting) as outputs:
+            builder = ChatReplyBuilder(llm, request, inputs, outputs)
+            if tickets and request.exporting:
+                await tickets.send_export(exchange, builder)
+            elif spoken:
+                await audio.send_spoken_answer(exchange, builder, spoken)
+            elif request.stream:
+                await stream_reply(exchange, builder)
+            else:
+                await exchange.reply(json_response(await collect_reply(builder)))
 
-    async def _take_order(self, fields: Fields, exporting: bool) -> Order:
-        if self._frontend.speech is not None:
-            _recall_transcripts(fields, self._frontend.speech)
-        if fields.get("modalities") in (["text", "audio"], ["audio", "text"], ["audio"]):
-            speech = self._frontend.require_speech("modalities")
-            voicing = _take_voicing(fields, speech)
-            self._spoken = None if exporting else (speech, voicing)
-        elif "audio" in fields:
-            raise InvalidRequestError('audio needs modalities to be ["text", "audio"].', "audio")
-        order = await super()._take_order(fields, exporting)
-        if self._spoken is not None:
-            speech.check_room(voicing)
-        return order
 
-    async def _collect(self, generation: OutputProcessor, reply: Reply) -> Json:
-        if self._spoken is None:
-            return await super()._collect(generation, reply)
-        (speech, voicing), answer = self._spoken, Delta(0, 0, first=True)
+def process_chat(
+    request: ChatCompletionRequest,
+    processor: InputProcessor,
+    speech: Speech | None = None,
+    spoken: SpokenAnswer | None = None,
+) -> ProcessedRequest:
+    conversation = read_conversation(request, speech.transcripts.recaller() if speech else None)
+    params = request.sampling_params(spoken.stop_token_ids if spoken else None)
+    names = request.param_names()
+    processed = processor.prepare(conversation, params, request.add_special_tokens, names)
+    return limit_logprobs(request, processed, num_prompts=1)
 
-        async def gather(delta: Delta) -> None:
-            answer.extend(delta)
 
-        async with speech.follow(generation, voicing, gather) as recording:
-            while not recording.finished:
-                data = await recording.read()
-                if recording.seconds > limits.MAX_WHOLE_AUDIO_SECONDS:
-                    raise InvalidRequestError(
-                        f"The answer is over {limits.MAX_WHOLE_AUDIO_SECONDS:,} s long when "
-                        "spoken. Stream it, or lower max_tokens.",
-                        "stream",
-                    )
-        name, whole = _new_id(), reply.summary([answer])
-        whole["choices"][0]["message"]["content"] = None
-        whole["choices"][0]["message"]["audio"] = {
-            "id": name,
-            "data": base64.b64encode(data).decode(),
-            "transcript": answer.text,
-            "expires_at": speech.transcripts.keep(name, answer.text),
-        }
-        return whole
+class ChatReplyBuilder(ReplyBuilder):
+    """With `audio`, a message holds that in place of its content."""
 
-    async def _stream(
-        self, send: Send, order: Order, generation: OutputProcessor, reply: Reply
-    ) -> None:
-        if self._spoken is None:
-            await super()._stream(send, order, generation, reply)
-            return
-        (speech, voicing), name = self._spoken, _new_id()
-        answer, nothing = Delta(0, 0, first=False), Delta(0, 0, first=False)
-        turn = asyncio.Lock()  # text and audio are written by two tasks
+    id_prefix = "chatcmpl"
 
-        async def write(delta: Delta, audio: Json) -> None:
-            chunks = reply.chunks(delta)
-            for chunk in chunks:
-                chunk["choices"][0]["delta"].pop("content", None)
-            chunks[-1]["choices"][0]["delta"]["audio"] = audio
-            async with turn:
-                await self._write(send, b"".join(map(server_event, chunks)), last=False)
+    def events(self, delta: Delta, audio: ChatAudio | None = None) -> bytes:
+        if not delta.first:
+            return self._event(delta, audio)
+        # The role comes alone: the `openai` client counts a first chunk's log probabilities twice.
+        role = Delta(delta.job, delta.choice, first=True)
+        opening = self._event(role, None if audio is None else _NO_AUDIO_YET)
+        return opening + self._event(replace(delta, first=False), audio)
 
-        async def write_text(delta: Delta) -> None:
-            answer.extend(delta)
-            # The id comes once, as clients join each field's strings. The finish follows the audio.
-            named = {"id": name} if delta.first else {}
-            unfinished = replace(delta, finish=None, called=False)
-            await write(unfinished, named | {"transcript": delta.text})
+    def whole(
+        self, answers: Sequence[Delta], audio: ChatAudio | None = None
+    ) -> ChatReply | ChatChunk:
+        usage = self._usage(self.outputs.completion_tokens)
+        prompt = self._prompt_token_ids() if answers else UNSET
+        if self.request.stream:
+            parts = [self._choice(replies.ChatChunkChoice, answer, audio) for answer in answers]
+            return ChatChunk(self._id, _CHUNK, self._created, self._model, parts, usage, prompt)
+        choices = [self._choice(replies.ChatChoice, answer, audio) for answer in answers]
+        kind: Final = "chat.completion"
+        return ChatReply(self._id, kind, self._created, self._model, choices, usage, prompt)
 
-        async with speech.follow(generation, voicing, write_text) as recording:
-            data = b""
-            while not recording.finished:
-                data += await recording.read()
-                # Whole samples and no padding, so that the pieces decode both apart and joined.
-                if size := len(data) if recording.finished else len(data) - len(data) % 6:
-                    await write(nothing, {"data": base64.b64encode(data[:size]).decode()})
-                    data = data[size:]
-        end = replace(
-            nothing, finish=answer.finish, stop_reason=answer.stop_reason, called=answer.called
+    def _event(self, delta: Delta, audio: ChatAudio | None) -> bytes:
+        choices = [self._choice(replies.ChatChunkChoice, delta, audio)]
+        usage = self._chunk_usage(delta)
+        prompt = self._prompt_token_ids() if delta.first else UNSET
+        return sse_event(
+            ChatChunk(self._id, _CHUNK, self._created, self._model, choices, usage, prompt)
         )
-        await write(end, {"expires_at": speech.transcripts.keep(name, answer.text)})
-        usage = server_event(reply.summary([])) if order.include_usage else b""
-        await self._write(send, usage + DONE, last=True)
 
+    def _choice(self, kind: type[Choice], delta: Delta, audio: ChatAudio | None) -> Choice:
+        message = AssistantMessage("assistant" if delta.first else UNSET)
+        if audio is None:
+            message.content = delta.text or (None if delta.calls else "")
+        else:
+            message.content = UNSET if self.request.stream else None
+            message.audio = UNSET if audio is _NO_AUDIO_YET else audio
+        if delta.reasoning:  # clients look for it under one name or the other
+            message.reasoning = message.reasoning_content = delta.reasoning
+        if delta.calls:
+            message.tool_calls = [self._call(part) for part in delta.calls]
+        logprobs = None if self._top_logprobs is None else self._logprobs(delta)
+        choice = kind(delta.choice, message, logprobs, None)
+        if delta.finish is not None:
+            choice.finish_reason, choice.stop_reason = finish_reason(delta), delta.stop_reason
+        if self.request.return_token_ids:
+            choice.token_ids = delta.tokens
+        return choice
 
-def _take_voicing(fields: Fields, speech: Speech) -> Voicing:
-    """Read the fields about audio, and remove them."""
-    del fields["modalities"]
-    audio = checks.mapping("audio", fields.pop("audio", {}))
-    if fields.get("n", 1) != 1:
-        raise checks.wrong("n", fields["n"], "1 when the answer is spoken")
-    codec = speech.stage.pipeline.codec
-    if codec is not None and fields.get("tools") and fields.get("tool_choice") != "none":
-        raise InvalidRequestError("tools cannot be used when a codec speaks the answer.", "tools")
-    live = fields.get("stream") is True
-    style = Style(speech.read_voice("audio.voice", audio.get("voice")), read_seed(fields))
-    form = read_format("audio.format", audio.get("format", "pcm16" if live else "wav"))
-    if codec is not None and codec.sampling.stop_token_ids:
-        fields.setdefault("stop_token_ids", codec.sampling.stop_token_ids)
-    return Voicing(style, form, live)
+    def _prompt_token_ids(self) -> tuple[int, ...] | UnsetType:
+        return self._inputs[0].request.prompt if self.request.return_token_ids else UNSET
 
+    def _call(self, part: CallPart) -> replies.ToolCall:
+        call = replies.ToolCall(function=replies.FunctionCall(arguments=part.arguments))
+        if self.request.stream:
+            call.index = part.index
+        if part.name is not None:
+            call.id, call.type = f"call_{uuid.uuid4().hex}", "function"
+            call.function.name = part.name
+        return call
 
-def _recall_transcripts(fields: Fields, speech: Speech) -> None:
-    """Put in place of each earlier spoken answer the words that it said."""
-    messages, room = fields.get("messages"), limits.MAX_BODY_BYTES
-    for place, message in enumerate(messages if isinstance(messages, list) else ()):
-        if not isinstance(message, dict) or message.get("role") != "assistant":
-            continue
-        param = f"messages[{place}].audio"
-        if (audio := message.pop("audio", None)) is None or message.get("content"):
-            continue
-        if (text := checks.mapping(param, audio).get("transcript")) is None:
-            text = speech.transcripts.recall(checks.string(f"{param}.id", audio.get("id")))
-        if text is None:
-            raise InvalidRequestError(
-                f"{param}.id is unknown or has expired. Send the transcript as content.", param
-            )
-        message["content"] = checks.string(f"{param}.transcript", text)
-        if (room := room - len(text)) < 0:
-            raise InvalidRequestError("The earlier answers are too long. Send fewer.", "messages")
+    def _logprobs(self, delta: Delta) -> replies.ChatLogprobs:
+        def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
+            return self._tokenizer.label(token), finite(logprob), list(self._tokenizer.piece(token))
 
-
-def _new_id() -> str:
-    return f"audio_{uuid.uuid4().hex}"
+        return replies.ChatLogprobs(
+            [
+                replies.TokenLogprob(
+                    *entry(token, logprob.value),
+                    [replies.TopLogprob(*entry(*alternative)) for alternative in logprob.top],
+                )
+                for token, logprob in zip(delta.tokens, delta.logprobs, strict=True)
+            ]
+        )

@@ -6,7 +6,8 @@ import re
 from functools import cache
 from importlib import resources
 
-from fastapi import Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 # Path: (the name of its .html and .css, its scripts, what its policy adds).
 _PAGES = {
@@ -19,6 +20,14 @@ _PAGES = {
     "/docs": ("docs", ("base.js", "docs.js"), ()),
 }
 PATHS = frozenset(_PAGES)
+
+
+async def show_status_page(request: Request) -> Response:
+    return response("/")
+
+
+async def show_docs(request: Request) -> Response:
+    return response("/docs")
 
 
 def response(path: str, locked: bool = False) -> Response:

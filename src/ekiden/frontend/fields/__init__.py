@@ -1,1 +1,1 @@
-"""What a request may say, and its limits. Each reader names the field at fault."""
+"""Another path to `ekiden.frontend.limits`."""

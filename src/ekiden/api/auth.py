@@ -1,0 +1,49 @@
+"""The API key check, for every kind of connection."""
+
+import hashlib
+import hmac
+import os
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ekiden.api import pages
+from ekiden.api.errors import ErrorResponse
+
+_POLICY_VIOLATION = 1008  # a WebSocket close code
+
+
+class ApiKeyMiddleware:
+    """Denies by default, before any of a body is read. Only HTTP's /health needs no key."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._digest = hashlib.sha256(os.fsencode(api_key)).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        kind = scope["type"]
+        # `lifespan` comes from the server itself, and not from a client.
+        public = kind == "lifespan" or (kind == "http" and scope["path"] == "/health")
+        if public or self._has_key(scope):
+            await self._app(scope, receive, send)
+        elif kind == "websocket":  # closing before the handshake gives the client a 403
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+        elif kind == "http":
+            await _deny(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        header = dict(scope.get("headers", ())).get(b"authorization", b"")
+        scheme, _, key = header.partition(b" ")
+        # Digests have one length, so the time taken does not even reveal the key's.
+        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        return matches and scheme.lower() == b"bearer"
+
+
+async def _deny(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["path"] in pages.PATHS and scope["method"] == "GET":
+        # A browser cannot send the key until it has a page that asks for it.
+        response = pages.response(scope["path"], locked=True)
+    else:
+        message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
+        headers = {"WWW-Authenticate": "Bearer"}
+        response = ErrorResponse(401, message, None, "invalid_api_key", headers).response()
+    await response(scope, receive, send)

@@ -1,0 +1,92 @@
+"""What the handler of a POST route is given, and the ASGI application that runs it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ekiden.api.body import parse_body, read_body
+from ekiden.api.errors import ErrorResponse, error_response
+from ekiden.api.streaming import cancel_on_disconnect, event_stream
+from ekiden.errors import UnavailableError
+from ekiden.frontend.async_llm import AsyncLLM
+from ekiden.frontend.validation import JsonObject, convert, quote
+
+T = TypeVar("T")
+
+# A larger body is parsed and tokenized on a thread, so that other requests' tokens keep flowing.
+_INLINE_BODY_BYTES = 8192
+
+
+class Exchange:
+    """One request's body, and the ways to reply to it."""
+
+    def __init__(self, llm: AsyncLLM, body: bytearray, send: Send) -> None:
+        self.llm = llm
+        self.send = send
+        self.events = event_stream(send)
+        self._body = body
+
+    async def read_json(self) -> JsonObject:
+        return await self.offload(lambda: parse_body(self._body))
+
+    async def parse(self, body: JsonObject, kind: type[T]) -> T:
+        """An unknown model is reported before any other fault, since it explains many of them."""
+        check_model(body.get("model", self.llm.model), self.llm)
+        return await self.offload(lambda: convert(body, kind))
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the body."""
+        return work() if len(self._body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(work)
+
+    async def reply(self, response: Response) -> None:
+        start = {"status": response.status_code, "headers": response.raw_headers}
+        await self.send({"type": "http.response.start", **start})
+        await self.send({"type": "http.response.body", "body": response.body})
+
+
+class Endpoint:
+    """Reads the body and runs a handler, which a disconnect cancels in any phase.
+
+    `send_error` reports a failure in the API's own format.
+    """
+
+    def __init__(
+        self,
+        handler: Callable[[Exchange], Awaitable[None]],
+        send_error: Callable[[Exchange, ErrorResponse], Awaitable[None]],
+    ) -> None:
+        self._handler = handler
+        self._send_error = send_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        exchange = Exchange(get_llm(request), await read_body(request), send)
+        await cancel_on_disconnect(receive, self._handle(exchange))
+
+    async def _handle(self, exchange: Exchange) -> None:
+        try:
+            await self._handler(exchange)
+        except Exception as error:
+            await self._send_error(exchange, error_response(error))
+
+
+def get_llm(request: Request) -> AsyncLLM:
+    llm: AsyncLLM | None = request.app.state.frontend
+    if llm is None:
+        raise UnavailableError("The model is still loading. Try again shortly.")
+    return llm
+
+
+def check_model(name: object, llm: AsyncLLM) -> None:
+    if name != llm.model and convert(name, str, "model") != llm.model:
+        message = f"The model {quote(name)} is not served here. Ask for {llm.model!r}."
+        raise ErrorResponse(404, message, "model", "model_not_found")
+
+
+def json_response(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")

@@ -1,0 +1,157 @@
+"""The OpenAPI document. Its schemas come from the types that validate requests and form replies."""
+
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+import ekiden
+from ekiden.api import errors, ops, tokenization
+from ekiden.api.endpoint import get_llm, json_response
+from ekiden.api.openai import models, replies, requests
+from ekiden.speech.encoding import FORMATS
+
+Schema = dict[str, Any]
+
+_REF = "#/components/schemas/{name}"
+_TEXT = {"type": "string"}
+
+# The published name of each body, and the types that it may have.
+_BODIES: dict[str, tuple[type, ...]] = {
+    "ChatRequest": (requests.ChatCompletionRequest,),
+    "ChatReply": (replies.ChatReply,),
+    "ChatChunk": (replies.ChatChunk,),
+    "CompletionRequest": (requests.CompletionRequest,),
+    "CompletionReply": (replies.CompletionReply,),
+    "CompletionChunk": (replies.CompletionReply,),
+    "SpeechRequest": (requests.SpeechRequest,),
+    "SpeechEvent": (replies.SpeechDelta, replies.SpeechDone),
+    "TokenizeRequest": (tokenization.TokenizeTextRequest, requests.TokenizeChatRequest),
+    "TokenizeReply": (tokenization.TokenizeReply,),
+    "DetokenizeRequest": (tokenization.DetokenizeRequest,),
+    "DetokenizeReply": (tokenization.DetokenizeReply,),
+    "Models": (models.Models,),
+    "Health": (ops.Health,),
+    "Status": (ops.Status,),
+    "Error": (errors.Error,),
+}
+
+_EXAMPLES = {
+    "ChatRequest": {
+        "messages": [{"role": "user", "content": "What is a relay race?"}],
+        "max_tokens": 32,
+    },
+    "CompletionRequest": {"prompt": "A relay race is"},
+    "SpeechRequest": {"input": "A relay race is run by a team."},
+    "TokenizeRequest": {"prompt": "A relay race is"},
+}
+
+_ERRORS = {
+    "400": "A field is malformed, out of range or not supported.",
+    "401": "The API key is missing or wrong.",
+    "404": "The model is not served here.",
+    "408": "The body came too slowly.",
+    "413": "The body is too large.",
+    "429": "The queue is full, or a listener cannot be fed in real time.",
+    "503": "The server is starting or stopping, or no worker can serve.",
+}
+
+
+async def show_document(request: Request) -> Response:
+    return json_response(describe(get_llm(request).model))
+
+
+def describe(model: str) -> Schema:
+    show_model = _get("Describe the served model", _json("Model"), "404")
+    name = {"name": "name", "in": "path", "required": True, "schema": _TEXT | {"examples": [model]}}
+    show_model["get"]["parameters"] = [name]
+    health = _get("Say whether some worker can serve", _json("Health"))
+    health["get"]["security"] = []
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Ekiden",
+            "version": ekiden.__version__,
+            "description": "OpenAI's API with vLLM's extensions. Unknown fields are ignored, and "
+            "null is the same as leaving a field out.",
+        },
+        "security": [{}, {"apiKey": []}],
+        "paths": {
+            "/v1/chat/completions": _generate("Answer a conversation", "Chat"),
+            "/v1/completions": _generate("Continue one prompt or several", "Completion"),
+            "/v1/audio/speech": _speak(),
+            "/tokenize": _post("Turn a prompt or a conversation into token ids", "Tokenize"),
+            "/detokenize": _post("Turn token ids into text", "Detokenize"),
+            "/v1/models": _get("List the served model", _json("Models")),
+            "/v1/models/{name}": show_model,
+            "/health": health,
+            "/status": _get("Describe each worker and stage", _json("Status")),
+            "/metrics": _get("Report metrics for Prometheus", {"text/plain": {"schema": _TEXT}}),
+        },
+        "components": {
+            "schemas": _schemas(model),
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _schemas(model: str) -> dict[str, Schema]:
+    types = [kind for kinds in _BODIES.values() for kind in kinds]
+    _, schemas = msgspec.json.schema_components(types, ref_template=_REF)
+    for name, schema in schemas.items():
+        properties = schema.get("properties", {})
+        for private in [field for field in properties if field.startswith("_")]:
+            del properties[private]
+        if name.endswith("Request"):
+            properties["model"] |= {"examples" if name == "SpeechRequest" else "enum": [model]}
+    for name, kinds in _BODIES.items():
+        refs = [_ref(kind.__name__) for kind in kinds]
+        schemas.setdefault(name, refs[0] if len(refs) == 1 else {"anyOf": refs})
+    for name, example in _EXAMPLES.items():
+        schemas[name]["examples"] = [example]
+    return schemas
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": _REF.format(name=name)}
+
+
+def _json(name: str) -> Schema:
+    return {"application/json": {"schema": _ref(name)}}
+
+
+def _events(description: str) -> Schema:
+    data = _TEXT | {"description": description}
+    schema = {"type": "object", "properties": {"data": data}, "required": ["data"]}
+    return {"text/event-stream": {"schema": schema}}
+
+
+def _operation(summary: str, content: Schema, *statuses: str) -> Schema:
+    failures = {
+        status: {"description": _ERRORS[status], "content": _json("Error")}
+        for status in sorted({"401", "503", *statuses})
+    }
+    success = {"200": {"description": "Success.", "content": content}}
+    return {"summary": summary, "responses": success | failures}
+
+
+def _get(summary: str, content: Schema, *statuses: str) -> Schema:
+    return {"get": _operation(summary, content, *statuses)}
+
+
+def _post(summary: str, name: str, content: Schema | None = None) -> Schema:
+    operation = _operation(summary, content or _json(f"{name}Reply"), *_ERRORS)
+    operation["requestBody"] = {"required": True, "content": _json(f"{name}Request")}
+    return {"post": operation}
+
+
+def _speak() -> Schema:
+    content = {f.media_type: {"schema": _TEXT | {"format": "binary"}} for f in FORMATS.values()}
+    content |= _events("A SpeechEvent as JSON, or an Error and then [DONE] if it fails.")
+    return _post("Speak a text, on a server with --voice or --pipeline", "Speech", content)
+
+
+def _generate(summary: str, name: str) -> Schema:
+    events = f"A {name}Chunk as JSON, or an Error if the request fails. The last is [DONE]."
+    return _post(summary, name, _json(f"{name}Reply") | _events(events))

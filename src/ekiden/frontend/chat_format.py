@@ -1,0 +1,182 @@
+"""Messages and tools in OpenAI's chat format, which `/v1/chat/completions` and `LLM.chat` take."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from ekiden.errors import InvalidRequestError
+from ekiden.frontend import conversation, limits
+from ekiden.frontend.conversation import TOOL_NAME_PATTERN, Role
+from ekiden.frontend.validation import JsonObject, RequestStruct, expecting, invalid_value
+from ekiden.structured_output.params import JsonSchema, check_schema
+
+# (param, id, transcript) -> what an earlier spoken answer said.
+RecallTranscript = Callable[[str, str | None, str | None], str]
+
+
+class ContentPart(RequestStruct):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(RequestStruct):
+    name: str
+    arguments: str | dict[Any, Any] = ""
+
+
+class EarlierCall(RequestStruct):
+    function: CalledFunction
+    type: Literal["function"] = "function"
+    id: str = ""
+
+    @classmethod
+    def normalize(cls, fields: JsonObject) -> JsonObject:
+        return fields | {"id": fields.get("id") or ""}
+
+
+class EarlierAudio(RequestStruct):
+    """An earlier spoken answer, in place of content."""
+
+    id: str | None = None
+    transcript: str | None = None
+
+
+class Message(RequestStruct):
+    """Only the assistant may leave out content."""
+
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"function_call": ({}, [], "", False)}
+
+    role: Role
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Annotated[list[EarlierCall], Meta(max_length=limits.MAX_CALLS)] = []  # noqa: RUF012
+    audio: EarlierAudio | None = None
+
+    @classmethod
+    def normalize(cls, fields: JsonObject) -> JsonObject:
+        return fields if fields.get("audio") else fields | {"audio": None}
+
+
+class Function(RequestStruct):
+    name: Annotated[
+        str,
+        Meta(
+            pattern=rf"^{TOOL_NAME_PATTERN}\Z",  # Python's $ would allow a final newline
+            extra_json_schema={"pattern": f"^{TOOL_NAME_PATTERN}$"},
+        ),
+        expecting("1 to 128 letters, digits, '_', '.' or '-'"),
+    ]
+    description: str = ""
+    parameters: JsonSchema = {}  # noqa: RUF012
+    strict: bool = False
+
+
+class Tool(RequestStruct):
+    function: Function
+    type: Literal["function"] = "function"
+    as_written: Any = field(default=None, name="_as_written")
+
+    @classmethod
+    def normalize(cls, fields: JsonObject) -> JsonObject:
+        return fields | {"_as_written": fields}
+
+
+class FunctionName(RequestStruct):
+    name: str
+
+
+class NamedTool(RequestStruct, tag="function", tag_field="type"):
+    function: FunctionName
+
+    @classmethod
+    def normalize(cls, fields: JsonObject) -> JsonObject:
+        return fields | {"type": "function"} if fields.get("type") is None else fields
+
+
+class AllowedTools(RequestStruct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class AllowedToolsChoice(RequestStruct, tag="allowed_tools", tag_field="type"):
+    allowed_tools: AllowedTools
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice
+
+
+def read_messages(
+    messages: Sequence[Message], recall: RecallTranscript | None = None
+) -> list[conversation.Message]:
+    """Without `recall`, an earlier spoken answer is refused."""
+    return [_read_message(f"messages[{i}]", message, recall) for i, message in enumerate(messages)]
+
+
+def read_tools(
+    tools: Sequence[Tool], choice: ToolChoice, parallel: bool
+) -> conversation.Toolset | None:
+    declared = [_read_tool(f"tools[{i}].function", tool) for i, tool in enumerate(tools)]
+    mode: Literal["none", "auto", "required"]
+    names: list[str] | None
+
+    def name(param: str, named: NamedTool) -> str:
+        if all(tool.name != named.function.name for tool in declared):
+            expected = "the name of one of the tools"
+            raise invalid_value(f"{param}.function.name", named.function.name, expected)
+        return named.function.name
+
+    match choice:
+        case NamedTool():
+            mode, names, parallel = "required", [name("tool_choice", choice)], False
+        case AllowedToolsChoice(allowed):
+            param, mode = "tool_choice.allowed_tools.tools", allowed.mode
+            names = [name(f"{param}[{i}]", named) for i, named in enumerate(allowed.tools)]
+        case _:
+            mode, names = choice, None
+    return conversation.choose_tools(declared, conversation.ToolChoice(mode, names, parallel))
+
+
+def _read_message(
+    param: str, message: Message, recall: RecallTranscript | None
+) -> conversation.Message:
+    content, assistant = message.content, message.role == "assistant"
+    if (audio := message.audio) is not None:
+        if recall is None or not assistant:
+            raise InvalidRequestError("audio is not supported. Leave it out.", f"{param}.audio")
+        content = content or recall(f"{param}.audio", audio.id, audio.transcript)
+    if content is None and not assistant:
+        raise InvalidRequestError(f"{param}.content is required.", f"{param}.content")
+    if message.tool_calls and not assistant:
+        text = "Only the assistant's messages have tool_calls."
+        raise InvalidRequestError(text, f"{param}.tool_calls")
+    texts = [content] if isinstance(content, str) else [part.text for part in content or ()]
+    return conversation.Message(
+        message.role,
+        [conversation.TextPart(text) for text in texts],
+        message.name,
+        message.tool_call_id,
+        message.reasoning_content if message.reasoning is None else message.reasoning,
+        [_read_call(call) for call in message.tool_calls],
+    )
+
+
+def _read_call(call: EarlierCall) -> conversation.ToolCall:
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        arguments = conversation.parse_arguments(arguments)
+    return conversation.ToolCall(call.id, call.function.name, arguments)
+
+
+def _read_tool(param: str, tool: Tool) -> conversation.Tool:
+    function = tool.function
+    schema = check_schema(f"{param}.parameters", function.parameters)
+    if schema.get("type", "object") != "object":
+        raise invalid_value(f"{param}.parameters.type", schema["type"], "'object'")
+    parameters = conversation.arguments_schema(schema)
+    return conversation.Tool(function.name, parameters, function.strict, tool.as_written)

@@ -1,0 +1,127 @@
+"""A validated conversation, in no API's format. Each chat API translates its requests to this."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ekiden.errors import InvalidRequestError
+from ekiden.frontend import limits
+from ekiden.frontend.validation import JsonObject, is_deeper
+from ekiden.structured_output.params import check_size
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+TOOL_NAME_PATTERN = r"[A-Za-z0-9_.-]{1,128}"
+
+
+@dataclass(frozen=True, slots=True)
+class TextPart:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the assistant made in an earlier turn."""
+
+    id: str
+    name: str
+    arguments: JsonObject | str  # text only if it is not a JSON object
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    parts: Sequence[TextPart]
+    name: str | None = None
+    tool_call_id: str | None = None  # of the call that a tool's message answers
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: JsonObject  # a JSON schema
+    strict: bool
+    # What the chat template is shown: {"type": "function", "function": {...}}. Templates print it
+    # whole, so the order of its keys and any extra ones are part of the prompt.
+    declaration: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Sequence[str] | None = None  # None allows every tool
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Toolset:
+    """The tools of a request, with its `ToolChoice` applied."""
+
+    declared: Sequence[Tool]  # the prompt lists all of these
+    allowed: Sequence[Tool]
+    required: bool
+    parallel: bool
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether unconstrained output could break what the client asked for."""
+        return (
+            self.required
+            or not self.parallel
+            or len(self.allowed) < len(self.declared)
+            or any(tool.strict for tool in self.allowed)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    tools: Toolset | None = None
+    parse_output: bool = False  # take reasoning and tool calls out of the answer's text
+
+
+def choose_tools(tools: Sequence[Tool], choice: ToolChoice) -> Toolset | None:
+    """None if the model is to call nothing. Each of `choice.names` must name one of `tools`."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        if by_name.setdefault(tool.name, tool) is not tool:
+            raise InvalidRequestError(f"Two tools are named {tool.name}.", "tools")
+    check_size("tools", sum(len(json.dumps(tool.parameters)) for tool in tools))
+    names = list(by_name if choice.names is None else dict.fromkeys(choice.names))
+    required = choice.mode == "required"
+    if required and not names:
+        raise InvalidRequestError("tool_choice asks for a call, but has no tools.", "tool_choice")
+    if choice.mode == "none" or not names:
+        return None
+    return Toolset(tools, [by_name[name] for name in names], required, choice.parallel)
+
+
+def arguments_schema(schema: JsonObject) -> JsonObject:
+    """Forbid unlisted arguments in a plain schema, which JSON Schema would allow by default."""
+    plain = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    closed = (
+        schema.keys() <= plain
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and ("properties" in schema or "type" not in schema)  # a bare type means any object
+        and all(isinstance(name, str) and name in listed for name in required)
+    )
+    return schema | ({"additionalProperties": False} if closed else {}) | {"type": "object"}
+
+
+def parse_arguments(arguments: str) -> JsonObject | str:
+    """Templates expect an object. Broken JSON stays text, so that a model can see its mistake."""
+    try:
+        parsed = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    if isinstance(parsed, dict) and not is_deeper(parsed, limits.MAX_JSON_DEPTH):
+        return parsed
+    return arguments
