@@ -25,11 +25,15 @@ def request(path, headers=b""):
     return b"GET %b HTTP/1.1\r\nHost: x\r\n%b\r\n" % (path, headers)
 
 
-async def stream(scope, send):
+async def stream(scope, receive, send):
     headers = [(b"content-length", b"21")] if scope["path"] == "/stream/sized" else []
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     for part in (b"one", b"", b"fourteen bytes"):
         await send({"type": "http.response.body", "body": part, "more_body": True})
+    if scope["path"] == "/stream/broken":
+        raise RuntimeError
+    while scope["path"] == "/stream/endless" and (await receive())["type"] != "http.disconnect":
+        pass
     await send({"type": "http.response.body", "body": b"done"})
 
 
@@ -53,7 +57,7 @@ class Echo(asyncio.Protocol):
 
 async def app(sent, scope, receive, send):
     if scope["path"].startswith("/stream"):
-        return await stream(scope, send)
+        return await stream(scope, receive, send)
     if scope["path"] == "/flood":
         return await flood(send, sent)
     await send({"type": "http.response.start", "status": 200})
@@ -106,12 +110,18 @@ def read_until(connection, ending=None):
         (b"GET /stream HTTP/1.1", b"3\r\none\r\ne\r\nfourteen bytes\r\n4\r\ndone\r\n0\r\n\r\n"),
         (b"GET /stream/sized HTTP/1.1", b"onefourteen bytesdone"),
         (b"GET /stream HTTP/1.0", b"onefourteen bytesdone"),
+        (b"GET /stream/broken HTTP/1.1", b"3\r\none\r\ne\r\nfourteen bytes\r\n"),
         (b"HEAD /stream HTTP/1.1", b""),
     ],
 )
 def test_a_streamed_body_is_framed_as_its_headers_say(http, line, body):
     reply = read_until(http.connect(line + b"\r\nHost: x\r\nConnection: close\r\n\r\n"))
     assert reply.partition(b"\r\n\r\n")[2] == body
+
+
+def test_a_chunk_is_sent_without_waiting_for_the_next(http):
+    connection = http.connect(request(b"/stream/endless"))
+    assert read_until(connection, b"bytes\r\n").endswith(b"fourteen bytes\r\n")
 
 
 def test_a_stream_waits_for_a_slow_reader(http):

@@ -24,6 +24,30 @@ _GRACE_SECONDS = 0.5  # ample for a client to send its request, or to read a 429
 log = logging.getLogger(__name__)
 
 
+class _WriteBatcher:
+    """Holds each connection's chunk until the event loop's next turn, and then writes them all.
+
+    One engine step wakes every stream. Formatting all of their chunks before the first system
+    call keeps that code in the CPU's caches.
+    """
+
+    def __init__(self) -> None:
+        self._pending: dict[asyncio.Transport, bytes] = {}
+
+    def write(self, transport: asyncio.Transport, data: bytes) -> None:
+        if transport in self._pending:  # a writer that never yields must still meet backpressure
+            self.flush()
+        if not self._pending:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._pending[transport] = data
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, {}
+        for transport, data in pending.items():
+            if not transport.is_closing():
+                transport.write(data)
+
+
 class _ConnectionPool:
     """The connections of one server."""
 
@@ -31,6 +55,7 @@ class _ConnectionPool:
         self.limit = limit
         self.idle: dict[_Connection, float] = {}  # since when each has had no whole request
         self.lingering = 0
+        self.batcher = _WriteBatcher()
 
 
 class _Connection(H11Protocol):
@@ -75,12 +100,12 @@ class _Connection(H11Protocol):
         super().handle_websocket_upgrade(event)
 
     async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Write a stream's middle chunks straight to the transport.
+        """Frame a stream's middle chunks here, without h11.
 
         h11 runs its whole state machine for each chunk, though only the last changes any state.
-        Everything else, backpressure included, still goes through uvicorn.
+        Everything else goes through uvicorn, as does a chunk that must wait for a slow reader.
         """
-        transport, flow, chunked = self.transport, self.flow, False
+        transport, flow, batcher, chunked = self.transport, self.flow, self.pool.batcher, False
 
         async def send_chunk(message: Message) -> None:
             nonlocal chunked
@@ -88,17 +113,21 @@ class _Connection(H11Protocol):
                 chunked
                 and message.get("more_body")
                 and (body := message.get("body"))
-                and not (flow.write_paused or transport.is_closing())
+                and not flow.write_paused
             ):
-                transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+                batcher.write(transport, b"%x\r\n%b\r\n" % (len(body), body))
                 return
+            batcher.flush()
             await send(message)
             if message["type"] == "http.response.start":
                 chunked = _is_chunked(scope, message)
             elif not message.get("more_body"):
                 chunked = False
 
-        await self.config.loaded_app(scope, receive, send_chunk)
+        try:
+            await self.config.loaded_app(scope, receive, send_chunk)
+        finally:
+            batcher.flush()  # after an exception, uvicorn closes the transport
 
     def _stop_watching(self) -> None:
         self.pool.idle.pop(self, None)
