@@ -1,7 +1,10 @@
 """A model's spec, and running the model in parts."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from ekiden.backends.cpu.device import CpuDevice
 from ekiden.backends.weights import Linear
@@ -10,6 +13,7 @@ from ekiden.kv_cache.layout import Group, Kind
 from ekiden.kv_cache.model_spec import CacheRegion, LayerCache
 from ekiden.models.model import Model
 from ekiden.protocol.forward_batch import BlockTable, SequenceChunk
+from ekiden.protocol.tickets import Fingerprint
 from tests.support import tiny_models
 from tests.support.ops_harness import OpsHarness
 from tests.support.runner_harness import make_runner, model_spec, random_tokens
@@ -28,9 +32,10 @@ def run_once(spec, linears, function, tokens, identity):
 
 
 @pytest.mark.usefixtures("weights_cache")
+@pytest.mark.parametrize("cut", [1, 2])
 @pytest.mark.parametrize("family", tiny_models.SHAPES)
-def test_two_layer_ranges_on_two_devices_give_the_same_bits(tmp_path, family):
-    folder, cut = tiny_models.cached(family, **tiny_models.SHAPES[family][1]), 1 + len(family) % 2
+def test_two_layer_ranges_on_two_devices_give_the_same_bits(tmp_path, family, cut):
+    folder = tiny_models.cached(family, **tiny_models.SHAPES[family][1])
     model, spec = Model(folder), model_spec(folder)
     decoder, identity = model.decoder, model.checkpoint.identity()
 
@@ -85,3 +90,30 @@ def test_the_spec_places_each_layer_in_its_groups_block():
 def test_a_runners_spec_is_the_one_that_needs_no_device():
     folder = tiny_models.cached("granitemoehybrid")
     assert make_runner(folder, threads=3).spec == model_spec(folder, device="cuda")
+
+
+@pytest.mark.usefixtures("weights_cache")
+@pytest.mark.parametrize(
+    ("options", "dtype", "layout"),
+    [
+        ({}, "float16", "9225880a062b69e5"),
+        ({"dtype": "float32"}, "float32", "64cb28134b3eb400"),
+        ({"quantization": "int8"}, "float16+int8", "9225880a062b69e5"),
+    ],
+)
+def test_fingerprints_are_the_released_ones(tmp_path, options, dtype, layout):
+    """They are part of every stored entry's key, so a change would orphan users' stores."""
+    config = {"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 1}
+    config |= {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    names = [f"self_attn.{name}_proj" for name in "qkvo"]
+    names += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+    names += ["input_layernorm", "post_attention_layernorm"]
+    names = ["lm_head", "model.embed_tokens", "model.norm", *(f"model.layers.0.{n}" for n in names)]
+    square = np.arange(64, dtype=np.float16).reshape(8, 8)
+    tensors = {
+        f"{n}.weight": i + (square[0] if "norm" in n else square) for i, n in enumerate(names)
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    expected = Fingerprint("c5a767bfe1f4115e07dadc0adddb97e6", dtype, 16, layout)
+    assert model_spec(tmp_path, **options).fingerprint == expected

@@ -103,7 +103,7 @@ class DevicePool(Protocol):
     def read(self, start: int, target: Array) -> None: ...
 
     def write(self, start: int, source: Array) -> None:
-        """Returns once the bytes have landed."""
+        """Returns once the copy is complete."""
 
 
 class Device(Protocol):

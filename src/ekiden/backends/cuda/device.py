@@ -103,13 +103,10 @@ class CudaDevice:
             return
         with _explained("a step", "Lower --kv-cache-memory-bytes"):
             memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            for rows in reversed(
-                self.graph_rows
-            ):  # the smaller ones reuse the largest one's memory
+            # Largest first, so that the smaller graphs reuse its memory.
+            for rows in reversed(self.graph_rows):
                 self._graphs[rows] = self._capture_graph(rows, memory, stream)
-            self._dummy_run(
-                forward_pass, self.max_rows
-            )  # so that no request waits for the compiler
+            self._dummy_run(forward_pass, self.max_rows)  # compiles the prefill kernels
         self.synchronize()
 
     def copy(self, copy: BlockCopy) -> None:
