@@ -1,21 +1,25 @@
 """The format of a stored block: a version, a checksum that also covers the key, and the bytes."""
 
 import hashlib
-from importlib.metadata import version
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-MAGIC = b"EKV\x01"  # the last byte is the version
+MAGIC = b"EKV\x01"  # the last byte is the version of the format
 HEADER_BYTES = len(MAGIC) + 16
 
-# Releases that share a store never meet each other's entries: their kernels may round differently.
-_RELEASE = hashlib.sha256(MAGIC + version("ekiden").encode()).digest()
+# Names the arithmetic that computed a block: the release that first gave these bits. It does not
+# follow the package's version, so entries survive an upgrade. A released precision keeps its bits,
+# and new arithmetic gets a new precision name, which the fingerprint in each key already covers.
+# Change this only if a released precision's bits must change: every stored entry then misses.
+ARITHMETIC_VERSION = "0.1.0"
+
+_KEY_PREFIX = hashlib.sha256(MAGIC + ARITHMETIC_VERSION.encode()).digest()
 
 
 def store_key(group: int, key: bytes) -> str:
-    return hashlib.sha256(_RELEASE + group.to_bytes(4, "little") + key).hexdigest()
+    return hashlib.sha256(_KEY_PREFIX + group.to_bytes(4, "little") + key).hexdigest()
 
 
 def seal(key: str, block: NDArray[np.uint8]) -> bytes:
