@@ -5,9 +5,7 @@ import os
 
 import pytest
 
-from ekiden.config.options import DEFAULT_MODEL
-from ekiden.frontend.tokenizer import Tokenizer
-from tests.support.servers import Server
+from tests.support.servers import DEFAULT_MODEL, Server
 
 # Workers of one run trust each other, and the user's own key file is left alone.
 os.environ["EKIDEN_CLUSTER_KEY"] = "a-cluster-key-that-only-the-tests-use"
@@ -26,6 +24,8 @@ def default_folder():
 
 @pytest.fixture(scope="session")
 def tokenizer(default_folder):
+    from ekiden.frontend.tokenizer import Tokenizer
+
     return Tokenizer(default_folder)
 
 

@@ -18,9 +18,10 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from ekiden.config.options import DEFAULT_MODEL
 from tests.support.namespaces import INNER_PORT
 
+# Nothing here imports Ekiden, so that tests/compatibility can drive an earlier release with it.
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EKIDEN = [sys.executable, "-m", "ekiden"]
 START_SECONDS = 240  # the first start downloads the model and compiles the kernels
 
