@@ -173,7 +173,9 @@ class ApiClient:
 def _parse_root(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
-        valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
+        # httpx percent-encodes what cannot be in a host name, where it could refuse it.
+        has_host = re.fullmatch(r"[^%]+|.*:.*", url.host)
+        valid = url.scheme in ("http", "https") and has_host and 0 <= (url.port or 0) < 2**16
     except (httpx.InvalidURL, UnicodeError):
         valid = False
     if not valid:
