@@ -32,7 +32,7 @@ VOCAB_SIZE = 30000
 
 
 @contextmanager
-def peer(program: str, gguf: str, threads: int, slots: int, context: int) -> Iterator[str]:
+def llama_server(program: str, gguf: str, threads: int, slots: int, context: int) -> Iterator[str]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
 
@@ -62,12 +62,14 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for each server")
     arguments, flags = parser.parse_known_args()
-    # Greedy answers to random prompts repeat themselves, so guessing would flatter the kernels.
+    # Greedy answers to random prompts repeat themselves, so speculation would flatter the kernels.
     flags = ["--no-enable-speculation", "--device", "cpu", "--threads", arguments.threads, *flags]
     with Server(*flags, model=arguments.model) as ours:
         print(f"A is Ekiden, B is llama-server. Medians of {arguments.turns} turns.")
         for name in arguments.workload or ["decode", "prefill", "batch", "long"]:
-            with peer(arguments.program, arguments.gguf, arguments.threads, *SIZES[name]) as theirs:
+            with llama_server(
+                arguments.program, arguments.gguf, arguments.threads, *SIZES[name]
+            ) as theirs:
                 clients = [BenchClient(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
                 report = measure(clients, {name: WORKLOADS[name]}, arguments.turns, lambda _: None)
             print(*as_table(report).splitlines()[4:], sep="\n", flush=True)

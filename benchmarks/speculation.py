@@ -32,7 +32,7 @@ TASKS = {
 TOKENS = 128
 
 
-def pace(server: Server, prompt: str, temperature: float, seed: int) -> tuple[int, float]:
+def time_decode(server: Server, prompt: str, temperature: float, seed: int) -> tuple[int, float]:
     """The tokens after the first, and their seconds."""
     fields = {"max_tokens": TOKENS, "temperature": temperature, "seed": seed}
     client = BenchClient(server.url, None, None, 0)
@@ -56,18 +56,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     arguments, flags = parser.parse_known_args()
-    with Server(*flags) as guessing, Server("--no-enable-speculation", *flags) as plain:
-        check(guessing, plain)
+    with Server(*flags) as speculative, Server("--no-enable-speculation", *flags) as plain:
+        check(speculative, plain)
         print("| Task | On, tokens/s | Off, tokens/s | Ratio |")
         for name, (prompts, temperature) in TASKS.items():
-            rates: dict[Server, list[float]] = {guessing: [], plain: []}
+            rates: dict[Server, list[float]] = {speculative: [], plain: []}
             for turn in range(arguments.turns):
                 runs: dict[Server, list[tuple[int, float]]] = {server: [] for server in rates}
                 for prompt in prompts:
                     for server in [*runs][:: -1 if turn % 2 else 1]:
-                        runs[server].append(pace(server, prompt, temperature, turn))
-                for server, paces in runs.items():
-                    tokens, seconds = map(sum, zip(*paces, strict=True))
+                        runs[server].append(time_decode(server, prompt, temperature, turn))
+                for server, timings in runs.items():
+                    tokens, seconds = map(sum, zip(*timings, strict=True))
                     rates[server].append(tokens / seconds)
             on, off = map(statistics.median, rates.values())
             print(f"| {name} | {on:.0f} | {off:.0f} | {on / off:.2f} |", flush=True)

@@ -8,27 +8,27 @@ from ekiden.speech.events import Open
 from ekiden.speech.streams import ChunkStream
 
 USABLE_SHARE = 0.8  # of the stage's time; the rest absorbs uneven passes and new streams' starts
-_MEMORY_SECONDS = 30.0  # of audio
+_HALF_LIFE_SECONDS = 30.0  # of audio
 _PRIOR_SECONDS = 5.0  # the weight of the measurement at start-up
 
 
 class Admission:
-    """Follows what each voice costs on this machine, under its present load."""
+    """Tracks each voice's real-time factor, as a moving average under the present load."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._fixed = pipeline.max_listeners
-        self._spent: dict[str, tuple[float, float]] = {}  # fading sums of (compute, audio)
+        self._max_listeners = pipeline.max_listeners
+        self._totals: dict[str, tuple[float, float]] = {}  # decaying sums of (compute, audio)
 
     def assume(self, voice: str, cost: float) -> None:
-        self._spent.setdefault(voice, (cost * _PRIOR_SECONDS, _PRIOR_SECONDS))
+        self._totals.setdefault(voice, (cost * _PRIOR_SECONDS, _PRIOR_SECONDS))
 
     def observe(self, voice: str, compute_seconds: float, audio_seconds: float) -> None:
-        kept = 0.5 ** (audio_seconds / _MEMORY_SECONDS)
-        compute, audio = self._spent[voice]
-        self._spent[voice] = (kept * compute + compute_seconds, kept * audio + audio_seconds)
+        kept = 0.5 ** (audio_seconds / _HALF_LIFE_SECONDS)
+        compute, audio = self._totals[voice]
+        self._totals[voice] = (kept * compute + compute_seconds, kept * audio + audio_seconds)
 
     def cost(self, voice: str) -> float:
-        compute, audio = self._spent[voice]
+        compute, audio = self._totals[voice]
         return compute / audio
 
     def check(self, new: Open, streams: Collection[ChunkStream], now: float) -> None:
@@ -43,8 +43,8 @@ class Admission:
             )
 
     def _fits(self, new: Open, live: list[ChunkStream], now: float) -> bool:
-        if self._fixed is not None:
-            return len(live) < self._fixed
+        if self._max_listeners is not None:
+            return len(live) < self._max_listeners
         if new.from_model and any(stream.starved(now) for stream in live):
             return False
         voices = [new.voice, *(stream.opened.voice for stream in live)]

@@ -77,8 +77,10 @@ class CodecDecoder:
                 )
         return least[0] if left is None else left, least[1] if right is None else right
 
-    def _probe(self, context: int, hop: int) -> windows.Probe:
-        return windows.Probe(self.decode, self._random_frames(windows.probe_length(context)), hop)
+    def _probe(self, context: int, hop: int) -> windows.ContextProbe:
+        return windows.ContextProbe(
+            self.decode, self._random_frames(windows.probe_length(context)), hop
+        )
 
 
 def _load(folder: Path) -> Any:

@@ -30,7 +30,7 @@ FORMATS["pcm16"] = FORMATS["pcm"]
 _MUXING = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "100000"}
 
 
-class _Pipe:
+class _UnseekableSink:
     """Cannot seek, so a muxer leaves the length in its header open."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Encoder:
         self._rate = sample_rate
         self._whole = whole
         self._count = 0
-        self._sink = io.BytesIO() if whole else _Pipe()
+        self._sink = io.BytesIO() if whole else _UnseekableSink()
         self._container = av.open(self._sink, "w", form.container, container_options=_MUXING)
         stream = self._container.add_stream(form.codec, SAMPLE_RATE, layout="mono")
         assert isinstance(stream, av.AudioStream)

@@ -1,4 +1,4 @@
-"""What the stage's scheduler is told, and what it asks for."""
+"""The events into the stage's scheduler, and the commands out of it."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """The listener has gone, or the stage before has failed with `error`."""
+    """The listener has gone, or the model has failed with `error`."""
 
     id: int
     error: Exception | None = None

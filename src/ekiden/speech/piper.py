@@ -76,7 +76,7 @@ class PiperVoice:
         hop = len(self.decode(frames[:, :8])) // 8
         length = windows.probe_length(windows.MAX_MEASURED_CONTEXT)
         probe = np.take(frames, range(length), axis=1, mode="wrap")
-        if (context := windows.Probe(self.decode, probe, hop).least_context()) is None:
+        if (context := windows.ContextProbe(self.decode, probe, hop).least_context()) is None:
             raise EkidenError("its vocoder cannot work in windows.")
         started = time.perf_counter()
         seconds = len(self.decode(self.frames(chunk))) / self._config.sample_rate
@@ -104,22 +104,26 @@ def _read_config(path: Path) -> PiperConfig:
 
 def _split(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     graph = model.graph
-    seam = next((node.input[0] for node in graph.node if "dec.conv_pre.weight" in node.input), None)
-    if seam is None:
+    vocoder_input = next(
+        (node.input[0] for node in graph.node if "dec.conv_pre.weight" in node.input), None
+    )
+    if vocoder_input is None:
         raise EkidenError("it has no vocoder named dec.")
     _take_noise_as_input(graph)
-    graph.value_info.append(helper.make_tensor_value_info(seam, TensorProto.FLOAT, [1, "c", "t"]))
+    graph.value_info.append(
+        helper.make_tensor_value_info(vocoder_input, TensorProto.FLOAT, [1, "c", "t"])
+    )
     inputs = [each.name for each in graph.input]
     speaker = ["sid"] if "sid" in inputs else []
     extractor = onnx.utils.Extractor(model)
     return (
-        extractor.extract_model(inputs, [seam]),
-        extractor.extract_model([seam, *speaker], [graph.output[0].name]),
+        extractor.extract_model(inputs, [vocoder_input]),
+        extractor.extract_model([vocoder_input, *speaker], [graph.output[0].name]),
     )
 
 
 def _take_noise_as_input(graph: onnx.GraphProto) -> None:
-    """The graph draws its own noise and takes no seed, so no request could be repeated."""
+    """The graph samples its own noise and takes no seed, so no request could be repeated."""
     graph.input.append(helper.make_tensor_value_info("noise", TensorProto.FLOAT, [_NOISE_VALUES]))
     for name, value in (("zero", 0), ("one", 1), ("count", _NOISE_VALUES)):
         graph.initializer.append(

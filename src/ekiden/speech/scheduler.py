@@ -1,4 +1,4 @@
-"""Serves many chunk streams from a few slots. It has no clock, socket or array of its own.
+"""Serves many chunk streams from a few slots. Earliest deadline first, with no I/O or clock.
 
 It lives in the front end and keeps each chunk until it is spoken. A stage process therefore holds
 nothing that cannot be made again, and a new one goes on where the last one died.
@@ -34,15 +34,15 @@ from ekiden.speech.messages import (
 from ekiden.speech.streams import ChunkStream
 from ekiden.timers import Timers
 
-# A new listener starts once the others have this much in hand, and enough for a pass of each.
+# A new listener starts once the others have this much audio buffered, plus a turn for each.
 START_LEAD_SECONDS = 0.6
 TURN_SECONDS = 0.15
-START_PATIENCE_SECONDS = 5.0  # or once it has waited this long
-SPARE_LEAD_SECONDS = 2.0  # a reply that nobody hears until it is whole waits for this much more
+MAX_START_WAIT_SECONDS = 5.0  # or once it has waited this long
+OFFLINE_LEAD_SECONDS = 2.0  # a reply that is not streamed waits for this much more
 RESUME_SECONDS = 30.0  # how long streams wait for a new stage process
-MAX_CRASHES = 2  # a stream that was running at this many deaths may be their cause
+MAX_CRASHES = 2  # a stream that was running at this many crashes is failed as their likely cause
 
-_FROZEN_COSTS = 10  # a step may take this many times what its audio should, and the timeout
+_STEP_TIMEOUT_FACTOR = 10  # a step may take this many times its expected time, plus the timeout
 _SLOW_CHARACTERS_PER_SECOND = 8
 _LOADING_SHARE = 0.25  # of the time that a clause takes, spent before its first window
 
@@ -67,13 +67,13 @@ class StageScheduler:
         match event:
             case Open():
                 self._open(event)
-            case Append(name) if name in self.streams:
+            case Append(stream_id) if stream_id in self.streams:
                 self._append(event)
-            case Read(name) if name in self.streams:
-                self.streams[name].unread_seconds = 0.0
-                self._renew(name)
-            case Abort(name, error):
-                self._close(name, error)
+            case Read(stream_id) if stream_id in self.streams:
+                self.streams[stream_id].unread_seconds = 0.0
+                self._reset_stall_timer(stream_id)
+            case Abort(stream_id, error):
+                self._close(stream_id, error)
             case Rendered() if self._running:
                 self._rendered(self._running.popleft(), event)
             case Stepped():
@@ -107,7 +107,7 @@ class StageScheduler:
             self._commands.append(Closed(event.id, error))
             return
         self.streams[event.id] = ChunkStream(event, self.voices[event.voice], self._timers.now)
-        self._renew(event.id)
+        self._reset_stall_timer(event.id)
 
     def _append(self, event: Append) -> None:
         stream = self.streams[event.id]
@@ -118,15 +118,15 @@ class StageScheduler:
         except EkidenError as error:
             self._close(event.id, error)
             return
-        self._renew(event.id)
+        self._reset_stall_timer(event.id)
         if stream.finished:
             self._close(event.id, None)
 
-    def _rendered(self, name: int, result: Rendered) -> None:
-        if (stream := self.streams.get(name)) is None:
+    def _rendered(self, stream_id: int, result: Rendered) -> None:
+        if (stream := self.streams.get(stream_id)) is None:
             return
         if result.error is not None:
-            self._close(name, UnavailableError(f"The speech stage failed: {result.error}"))
+            self._close(stream_id, UnavailableError(f"The speech stage failed: {result.error}"))
             return
         if result.samples:
             seconds = len(result.samples) / SAMPLE_BYTES / stream.voice.sample_rate
@@ -134,7 +134,7 @@ class StageScheduler:
             self.spoken_seconds += seconds
             stream.play(seconds, self._timers.now)
             stream.passes += 1
-            self._commands.append(Play(name, result.samples))
+            self._commands.append(Play(stream_id, result.samples))
         stream.waiting_since = self._timers.now
         stream.frames_done += result.frames
         stream.frames_left = result.frames_left
@@ -143,9 +143,9 @@ class StageScheduler:
             stream.loaded, stream.frames_done, stream.crashes = False, 0, 0
             if self._pipeline.async_chunks:
                 stream.slot = None
-        self._renew(name)
+        self._reset_stall_timer(stream_id)
         if stream.finished:
-            self._close(name, None)
+            self._close(stream_id, None)
 
     def _lost(self) -> None:
         suspect = self.streams.get(self._running[0]) if self._running else None
@@ -158,31 +158,33 @@ class StageScheduler:
             if suspect.crashes >= MAX_CRASHES:
                 error = UnavailableError("The speech stage died twice on this input.")
                 self._close(suspect.opened.id, error)
-        self._timers.set("resume", RESUME_SECONDS, self._give_up)
+        self._timers.set("resume", RESUME_SECONDS, self._fail_all)
 
-    def _give_up(self) -> None:
-        for name in list(self.streams):
-            self._close(name, UnavailableError("The speech stage died. Try again shortly."))
+    def _fail_all(self) -> None:
+        for stream_id in list(self.streams):
+            self._close(stream_id, UnavailableError("The speech stage died. Try again shortly."))
 
-    def _close(self, name: int, error: Exception | None) -> None:
-        if self.streams.pop(name, None) is not None:
-            self._timers.cancel(name)
-            self._commands.append(Closed(name, error))
+    def _close(self, stream_id: int, error: Exception | None) -> None:
+        if self.streams.pop(stream_id, None) is not None:
+            self._timers.cancel(stream_id)
+            self._commands.append(Closed(stream_id, error))
 
-    def _renew(self, name: int) -> None:
-        """One deadline bounds every wait. It leaves a listener time to play what it has."""
-        in_hand = max((self.streams[name].dry_at or 0.0) - self._timers.now, 0.0)
-        self._timers.set(name, in_hand + self._pipeline.stall_seconds, partial(self._stall, name))
+    def _reset_stall_timer(self, stream_id: int) -> None:
+        """One timer covers every kind of wait. It starts once the buffered audio has played."""
+        buffered = max((self.streams[stream_id].underrun_at or 0.0) - self._timers.now, 0.0)
+        self._timers.set(
+            stream_id, buffered + self._pipeline.stall_seconds, partial(self._stall, stream_id)
+        )
 
-    def _stall(self, name: int) -> None:
-        stream = self.streams[name]
+    def _stall(self, stream_id: int) -> None:
+        stream = self.streams[stream_id]
         if stream.listener_behind:
             cause = "The listener read no audio"
         elif self._is_ready(stream):
             cause = "The speech stage had no time for this answer"
         else:
             cause = "The speech stage got no input"
-        self._close(name, UnavailableError(f"{cause} for {self._pipeline.stall_seconds:g} s."))
+        self._close(stream_id, UnavailableError(f"{cause} for {self._pipeline.stall_seconds:g} s."))
 
     def _is_ready(self, stream: ChunkStream) -> bool:
         if not stream.chunks or not (stream.ended or self._pipeline.async_chunks):
@@ -190,19 +192,19 @@ class StageScheduler:
         # A chunk that has begun goes on to its end, so that a slow listener pins no slot.
         return stream.loaded or not stream.listener_behind
 
-    def _urgency(self, lead: float, stream: ChunkStream) -> tuple[float, float]:
+    def _deadline(self, lead: float, stream: ChunkStream) -> tuple[float, float]:
         now, since = self._timers.now, stream.waiting_since
         if not stream.opened.live:
-            return now + lead + SPARE_LEAD_SECONDS, since
-        if stream.dry_at is None:  # a late start is a smaller fault than a gap
-            return min(now + lead, since + START_PATIENCE_SECONDS), since
-        return stream.dry_at, since
+            return now + lead + OFFLINE_LEAD_SECONDS, since
+        if stream.underrun_at is None:  # a late start is a smaller fault than a gap
+            return min(now + lead, since + MAX_START_WAIT_SECONDS), since
+        return stream.underrun_at, since
 
     def _start_step(self) -> None:
         streams = self.streams.values()
-        playing = sum(stream.opened.live and stream.dry_at is not None for stream in streams)
-        urgency = partial(self._urgency, START_LEAD_SECONDS + TURN_SECONDS * playing)
-        ready = sorted(filter(self._is_ready, streams), key=urgency)
+        playing = sum(stream.opened.live and stream.underrun_at is not None for stream in streams)
+        deadline = partial(self._deadline, START_LEAD_SECONDS + TURN_SECONDS * playing)
+        ready = sorted(filter(self._is_ready, streams), key=deadline)
         free = set(range(self._pipeline.slots)) - self._owned()
         if ready and ready[0].slot is None and not free:
             # The most urgent is served soonest by finishing the chunk that is nearest its end.
@@ -216,11 +218,11 @@ class StageScheduler:
             size = self._work_in_next_pass(stream)
             frames += size
             if passes and frames > self._pipeline.step_frames:
-                break  # never a part of a pass, and never a smaller one out of turn
+                break  # a pass is not split, and a smaller one may not overtake it
             running.append(stream.opened.id)
             passes.append(self._next_pass(stream, free))
             audio_seconds = size * stream.voice.hop / stream.voice.sample_rate
-            allowed_seconds += _FROZEN_COSTS * stream.voice.cost * audio_seconds
+            allowed_seconds += _STEP_TIMEOUT_FACTOR * stream.voice.cost * audio_seconds
         release = tuple(sorted(self.held - self._owned()))
         if passes or release:
             self._running = running

@@ -29,7 +29,7 @@ class ChunkStream:
     crashes: int = 0
 
     unread_seconds: float = 0.0
-    dry_at: float | None = None  # when a listener who plays all that we send falls silent
+    underrun_at: float | None = None  # when the listener will have played all that was sent
 
     def append(self, chunk: Chunk) -> None:
         """A repeated or late chunk does nothing. A missing one is an error, never a skip."""
@@ -48,7 +48,7 @@ class ChunkStream:
 
     def play(self, seconds: float, now: float) -> None:
         self.unread_seconds += seconds
-        self.dry_at = max(self.dry_at or now, now) + seconds
+        self.underrun_at = max(self.underrun_at or now, now) + seconds
 
     @property
     def finished(self) -> bool:
@@ -59,5 +59,5 @@ class ChunkStream:
         return self.unread_seconds > MAX_UNREAD_SECONDS
 
     def starved(self, now: float) -> bool:
-        """Its listener is in a gap, and the stage before is the cause."""
-        return not self.chunks and self.dry_at is not None and self.dry_at < now
+        """Its listener has run out of audio because the model has sent no input."""
+        return not self.chunks and self.underrun_at is not None and self.underrun_at < now

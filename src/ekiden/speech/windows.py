@@ -37,7 +37,7 @@ def probe_length(context: int) -> int:
     return 2 * (context + _PROBE_MARGIN) + _PROBE_FRAMES
 
 
-class Probe:
+class ContextProbe:
     """Compares a window in the middle of some frames with the same part of their whole audio."""
 
     def __init__(self, decode: Decode, frames: Frames, hop: int) -> None:
@@ -54,7 +54,7 @@ class Probe:
         return bool(np.abs(part - self._whole).max() <= TOLERANCE)
 
     def least_context(self) -> tuple[int, int] | None:
-        """None if the decoder looks further than is worth paying for."""
+        """None if the decoder needs more than `MAX_MEASURED_CONTEXT` frames."""
         sizes = (16, 32, MAX_MEASURED_CONTEXT)
         if (most := next((n for n in sizes if self.is_enough(n, n)), None)) is None:
             return None

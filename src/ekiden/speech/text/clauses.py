@@ -61,7 +61,7 @@ class ClauseCutter:
         return chunks
 
     def _end_word(self, following: str) -> bool:
-        """Take the word in, knowing the next one's first character. Is the clause complete?"""
+        """Add the word, given the next one's first character. Return whether the clause ends."""
         word, started_line, ends_line = self._word, self._starts_line, self._gap == "\n"
         self._word, self._gap = "", ""
         if not word:

@@ -1,4 +1,4 @@
-"""Removes what is for the eye alone, in any language: Markdown, HTML tags and emoji."""
+"""Removes what should not be read aloud, in any language: Markdown, HTML tags and emoji."""
 
 import html
 import re
