@@ -144,6 +144,7 @@ def test_goodput_counts_the_requests_that_meet_every_target():
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_of_ekiden_is_plotted(lone, tmp_path, capsys):
     plot, sizes = tmp_path / "rates.svg", ("--num-prompts", 2, "--input-len", 8, "--output-len", 3)
     flags = ("--request-rate", 20, 40, "--goodput", "ttft:0.0001", "--plot", plot, "--json")

@@ -40,6 +40,7 @@ def other_server(context=10_000, most_tokens=1000, running_usage=False):
         yield url, bodies
 
 
+@pytest.mark.slow
 def test_ekiden_is_measured_with_prompts_that_no_cache_holds(lone, capsys):
     before = lone.worker()["prompt_tokens"]
     assert main(["bench", "--url", lone.url, "--workload", "prefill", "--turns", "1"]) == 0

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -15,6 +16,7 @@ def said(body):
     return [(message["role"], message["content"]) for message in body["messages"]]
 
 
+@pytest.mark.slow
 def test_a_piped_message_gets_the_apis_answer_and_nothing_else(lone):
     messages = [{"role": "user", "content": "Hello,\nwho are you?"}]
     reply = lone.client.chat.completions.create(
@@ -86,13 +88,18 @@ def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on():
 
 
 @pytest.mark.parametrize("command", ["serve", "route", "chat", "bench", "verify", "simulate"])
-def test_each_command_has_examples_and_its_flags_are_documented(command, capsys, pytestconfig):
+def test_each_command_has_examples(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    usage, examples = capsys.readouterr().out.split("examples:\n")
-    assert f"  ekiden {command}" in examples
-    if command in ("chat", "bench", "verify"):
-        docs = pytestconfig.rootpath / "docs"
-        manual = (docs / "flags.md").read_text() + (docs / "operating.md").read_text()
-        flags = {word.strip(",") for word in usage.split() if word.startswith("--")}
-        assert not {flag for flag in flags - {"--help"} if f"`{flag}" not in manual}
+    assert f"  ekiden {command}" in capsys.readouterr().out.split("examples:\n")[1]
+
+
+@pytest.mark.parametrize("command", ["serve", "route", "chat", "bench", "verify", "simulate"])
+def test_each_commands_flags_are_documented(command, capsys, pytestconfig):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    usage = capsys.readouterr().out.split("examples:\n")[0]
+    docs = pytestconfig.rootpath / "docs"
+    manual = (docs / "flags.md").read_text() + (docs / "operating.md").read_text()
+    flags = set(re.findall(r"--[a-z-]+", usage))
+    assert not {flag for flag in flags - {"--help"} if f"`{flag}" not in manual}

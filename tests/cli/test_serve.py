@@ -84,6 +84,7 @@ def test_a_folder_that_is_no_checkpoint_is_one_line(tmp_path):
     assert "no config.json" in one_line_error(tmp_path, "--port", 0)
 
 
+@pytest.mark.slow
 def test_an_unknown_architecture_is_one_line(default_folder, tmp_path):
     for path in default_folder.iterdir():
         if path.name != "config.json":
@@ -93,6 +94,7 @@ def test_an_unknown_architecture_is_one_line(default_folder, tmp_path):
     assert "relay" in one_line_error(tmp_path, "--port", 0).lower()
 
 
+@pytest.mark.slow
 def test_a_cut_off_checkpoint_is_one_line(default_folder, tmp_path):
     for path in default_folder.glob("*.json"):
         shutil.copy(path, tmp_path)
@@ -103,6 +105,7 @@ def test_a_cut_off_checkpoint_is_one_line(default_folder, tmp_path):
 
 
 @pytest.mark.parametrize("moment", ["port bound", "engines starting"])
+@pytest.mark.slow
 def test_ctrl_c_during_start_up_leaves_no_process(moment):
     server = Server("--prefill", 1, "--decode", 1, *SMALL_CACHE)
     try:
@@ -118,17 +121,10 @@ def test_ctrl_c_during_start_up_leaves_no_process(moment):
         server.stop()
 
 
-def test_the_printed_request_works_and_ctrl_c_does_not_wait_for_streams():
+@pytest.mark.slow
+def test_the_printed_commands_work_as_typed():
     name = "it's $(a) model"
-    flags = (
-        "--served-model-name",
-        name,
-        "--api-key",
-        "sk-secret",
-        "--role",
-        "decode",
-        *SMALL_CACHE,
-    )
+    flags = ("--served-model-name", name, "--api-key", "sk-secret", *SMALL_CACHE)
     with Server(*flags, api_key="sk-secret", env={"EKIDEN_API_KEY": ""}) as server:
         (line,) = re.findall(r"^ *(curl .*)$", server.output, re.M)
         assert "sk-secret" not in server.output
@@ -141,6 +137,10 @@ def test_the_printed_request_works_and_ctrl_c_does_not_wait_for_streams():
         (program,) = re.findall(r"^ *(.*) chat --url", server.output, re.M)
         assert shutil.which(*shlex.split(program))
 
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_streams():
+    with Server("--role", "decode", *SMALL_CACHE) as server:
         chunks = stream(server, 5000)
         server.press_ctrl_c()
         server.press_ctrl_c()
@@ -150,6 +150,7 @@ def test_the_printed_request_works_and_ctrl_c_does_not_wait_for_streams():
         assert "Traceback" not in server.output, server.output
 
 
+@pytest.mark.slow
 def test_sigterm_refuses_new_requests_and_gives_running_ones_until_the_deadline():
     def refused():
         try:

@@ -26,6 +26,7 @@ def listening_ports(host):
     return sorted(int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A")
 
 
+@pytest.mark.slow
 def test_workers_on_a_wildcard_host_hand_off_across_hosts_on_the_ports_they_are_given(hosts):
     first, second = hosts
     model, flags = tiny_models.cached("llama"), ("--host", "0.0.0.0", *SMALL, "--engine-port", 9000)
@@ -34,20 +35,26 @@ def test_workers_on_a_wildcard_host_hand_off_across_hosts_on_the_ports_they_are_
         Server("--role", "decode", *flags, "--port", 8200, model=model, host=second),
     ]
     urls = ("--prefill", f"{first.address}:8000", "--decode", f"{second.address}:8200")
-    with servers[0] as prefiller, servers[1], Server(*urls, command="route", host=second) as router:
+    with (
+        servers[0] as prefill_worker,
+        servers[1],
+        Server(*urls, command="route", host=second) as router,
+    ):
         wait_for(lambda: all(w["healthy"] for w in router.status()["workers"]), router.status)
         answer = router.complete(PROMPT)["choices"]
         assert router.worker("decode")["prompt_tokens"]["loaded"] == {"tcp": len(PROMPT) - 1}
-        assert answer == prefiller.complete(PROMPT)["choices"]
+        assert answer == prefill_worker.complete(PROMPT)["choices"]
         assert listening_ports(first) == [8000, 9000, 9001]
 
 
+@pytest.mark.slow
 def test_several_engines_take_consecutive_pairs_of_ports(hosts):
     flags = ("--prefill", 1, "--decode", 1, "--engine-port", 9000, *SMALL)
     with Server(*flags, model=tiny_models.cached("llama"), host=hosts[0]):
         assert listening_ports(hosts[0]) == [8000, 9000, 9001, 9002, 9003]
 
 
+@pytest.mark.slow
 def test_a_busy_engine_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

@@ -8,6 +8,8 @@ import pytest
 from tests.support import tiny_models
 from tests.support.servers import Server, is_alive, wait_for
 
+pytestmark = pytest.mark.slow
+
 # Runs in the engine before any code of ours. Faults are switched on by files beside it.
 SITE = """
 import os, signal, sys
@@ -48,7 +50,7 @@ def server(site):
         yield server
 
 
-def test_an_error_after_the_start_is_logged_and_stray_output_hinders_no_restart(server, site):
+def test_an_engine_that_fails_after_its_start_is_restarted_and_logged(server, site):
     expected = server.complete("A relay")["choices"]
     (site / "fail").touch()
     assert server.complete("A relay")["choices"] == expected

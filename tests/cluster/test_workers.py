@@ -1,4 +1,4 @@
-"""Workers started by hand: behind `ekiden route`, behind vllm-router, and among strangers."""
+"""Workers started by hand: behind `ekiden route`, behind vllm-router, and with bad peers."""
 
 import asyncio
 import os
@@ -24,6 +24,8 @@ from tests.support import tiny_models
 from tests.support.core_harness import generate
 from tests.support.servers import EKIDEN, Server, free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100, 160))
 SEEDED = {"temperature": 1, "seed": 3, "logprobs": 1}
 
@@ -36,9 +38,9 @@ def start_worker(role, *flags):
 @pytest.fixture(scope="module")
 def workers():
     first, second = start_worker("prefill", "--lease-seconds", 2), start_worker("decode")
-    with first as prefiller, second as decoder:
-        yield prefiller, decoder
-        for worker in (prefiller, decoder):
+    with first as prefill_worker, second as decode_worker:
+        yield prefill_worker, decode_worker
+        for worker in (prefill_worker, decode_worker):
             assert "Traceback" not in worker.output, worker.output
 
 
@@ -46,8 +48,8 @@ def computed(worker):
     return worker.worker()["prompt_tokens"]["computed"]
 
 
-def export(prefiller, **fields):
-    reply = prefiller.complete(PROMPT, kv_transfer_params={"do_remote_decode": True}, **fields)
+def export(prefill_worker, **fields):
+    reply = prefill_worker.complete(PROMPT, kv_transfer_params={"do_remote_decode": True}, **fields)
     return reply["kv_transfer_params"]
 
 
@@ -56,11 +58,11 @@ def healthy(router):
 
 
 def test_a_router_hands_off_between_workers_that_come_and_go(workers):
-    prefiller, decoder = workers
+    prefill_worker, decode_worker = workers
     port, long = free_port(), SEEDED | {"max_tokens": 900, "ignore_eos": True}
-    expected = decoder.complete(PROMPT, **long)["choices"]
+    expected = decode_worker.complete(PROMPT, **long)["choices"]
     router = Server(
-        "--prefill", prefiller.url, "--decode", f"127.0.0.1:{port}/v1/", command="route"
+        "--prefill", prefill_worker.url, "--decode", f"127.0.0.1:{port}/v1/", command="route"
     )
     small = start_worker("decode", "--port", port, "--max-model-len", 1000)
     with ExitStack() as stack:
@@ -79,36 +81,42 @@ def test_a_router_hands_off_between_workers_that_come_and_go(workers):
 
         assert router.complete(PROMPT, **long)["choices"] == expected
         assert router.complete(PROMPT * 20, max_tokens=1)  # its limit has left with it
+        router.wait_idle()
+
+
+def test_a_router_takes_its_tokenizer_from_a_worker(workers):
+    _, decode_worker = workers
+    with Server("--decode", decode_worker.url, command="route") as router:
         messages = [{"role": "user", "content": "The router has no copy of the model."}]
         ours, theirs = (
             server.client.chat.completions.create(
                 model="tiny", messages=messages, seed=1, max_tokens=8
             )
-            for server in (router, decoder)
+            for server in (router, decode_worker)
         )
         assert ours.choices == theirs.choices
         router.wait_idle()
 
 
 def test_a_terminated_worker_takes_no_new_work_but_honours_its_tickets(workers):
-    _, decoder = workers
+    _, decode_worker = workers
     with start_worker("prefill") as leaving:
-        flags = ("--prefill", leaving.url, "--decode", decoder.url)
+        flags = ("--prefill", leaving.url, "--decode", decode_worker.url)
         with Server(*flags, command="route") as router, leaving.abandon({}, missing_bytes=1):
             wait_for(lambda: all(healthy(router)), router.status)
             params = export(leaving, cache_salt="leaving")
             leaving.process.send_signal(signal.SIGTERM)
 
             def passed_over():
-                before = computed(decoder)
+                before = computed(decode_worker)
                 router.complete(PROMPT, cache_salt=str(before))
-                return computed(decoder) == before + len(PROMPT)
+                return computed(decode_worker) == before + len(PROMPT)
 
             wait_for(passed_over, "the router to hear of the drain")
             assert healthy(router) == [True, True]
-        before = computed(decoder)
-        decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="leaving")
-        assert computed(decoder) == before + 1
+        before = computed(decode_worker)
+        decode_worker.complete(PROMPT, kv_transfer_params=params, cache_salt="leaving")
+        assert computed(decode_worker) == before + 1
         assert leaving.wait_gone() == 0
 
 
@@ -137,13 +145,20 @@ def test_a_bad_worker_url_gets_one_line(urls, complaint):
 
 
 def test_the_openai_client_gets_exact_answers_through_vllm_router(workers):
-    prefiller, decoder = workers
+    prefill_worker, decode_worker = workers
     port = free_port()
     command = [
         *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
         *("--host", "127.0.0.1", "--port", str(port), "--kv-connector", "nixl"),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
-        *("--prefill", prefiller.url, "--decode", decoder.url, "--policy", "round_robin"),
+        *(
+            "--prefill",
+            prefill_worker.url,
+            "--decode",
+            decode_worker.url,
+            "--policy",
+            "round_robin",
+        ),
         *("--worker-startup-check-interval", "1"),
     ]
     http = openai.DefaultHttpxClient(trust_env=False)
@@ -165,42 +180,52 @@ def test_the_openai_client_gets_exact_answers_through_vllm_router(workers):
         process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         stack.callback(process.kill)
         wait_for(ready, "vllm-router", 60)
-        before = decoder.worker()
+        before = decode_worker.worker()
         answers = ask(routed)
-    assert decoder.worker()["handoffs"]["loaded"] == before["handoffs"].get("loaded", 0) + 2
-    assert computed(decoder) == before["prompt_tokens"]["computed"] + 2
-    *texts, scores = ask(prefiller.client)
+    assert decode_worker.worker()["handoffs"]["loaded"] == before["handoffs"].get("loaded", 0) + 2
+    assert computed(decode_worker) == before["prompt_tokens"]["computed"] + 2
+    *texts, logprobs = ask(prefill_worker.client)
     # vllm-router parses and rewrites the JSON, which can move a double's last digit.
-    assert answers == (*texts, pytest.approx(scores, rel=1e-15, abs=0))
-    prefiller.wait_idle()
+    assert answers == (*texts, pytest.approx(logprobs, rel=1e-15, abs=0))
+    prefill_worker.wait_idle()
 
 
-def test_a_retried_hand_off_and_an_expired_one_give_the_right_answer(workers):
-    prefiller, decoder = workers
-    expected = prefiller.complete(PROMPT, **SEEDED)["choices"]
-    spent, late = export(prefiller, cache_salt="spent"), export(prefiller, cache_salt="late")
-    stale = decoder.worker()["handoffs"].get("stale", 0)
+def test_a_ticket_that_is_presented_twice_gives_the_right_answer(workers):
+    prefill_worker, decode_worker = workers
+    expected = prefill_worker.complete(PROMPT, **SEEDED)["choices"]
+    spent = export(prefill_worker, cache_salt="spent")
+    stale = decode_worker.worker()["handoffs"].get("stale", 0)
     for _ in range(2):
-        reply = decoder.complete(PROMPT, kv_transfer_params=spent, cache_salt="spent", **SEEDED)
+        reply = decode_worker.complete(
+            PROMPT, kv_transfer_params=spent, cache_salt="spent", **SEEDED
+        )
         assert reply["choices"] == expected
-        prefiller.complete("The secret word is sash.")
-    prefiller.wait_idle()  # nobody came for the other ticket, and nothing woke the worker but time
-    reply = decoder.complete(PROMPT, kv_transfer_params=late, cache_salt="late", **SEEDED)
+        prefill_worker.complete("The secret word is sash.")
+    assert decode_worker.worker()["handoffs"]["stale"] == stale + 1
+
+
+def test_an_expired_ticket_gives_the_right_answer(workers):
+    prefill_worker, decode_worker = workers
+    expected = prefill_worker.complete(PROMPT, **SEEDED)["choices"]
+    late = export(prefill_worker, cache_salt="late")
+    stale = decode_worker.worker()["handoffs"].get("stale", 0)
+    prefill_worker.wait_idle()  # nothing but the lease's timer wakes the worker
+    reply = decode_worker.complete(PROMPT, kv_transfer_params=late, cache_salt="late", **SEEDED)
     assert reply["choices"] == expected
-    assert decoder.worker()["handoffs"]["stale"] == stale + 2
+    assert decode_worker.worker()["handoffs"]["stale"] == stale + 1
 
 
 def test_a_ticket_that_names_another_address_makes_the_worker_connect_nowhere(workers):
-    prefiller, decoder = workers
+    prefill_worker, decode_worker = workers
     with socket.create_server(("127.0.0.1", 0)) as bait:
-        params = export(prefiller, cache_salt="bait")
+        params = export(prefill_worker, cache_salt="bait")
         params["tickets"][0]["address"] = f"127.0.0.1:{bait.getsockname()[1]}"
-        reply = decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="bait")
+        reply = decode_worker.complete(PROMPT, kv_transfer_params=params, cache_salt="bait")
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
-    assert reply["choices"] == prefiller.complete(PROMPT)["choices"]
-    assert decoder.worker()["handoffs"]["forged"] == 1
+    assert reply["choices"] == prefill_worker.complete(PROMPT)["choices"]
+    assert decode_worker.worker()["handoffs"]["forged"] == 1
 
 
 def engine_ports(worker):
@@ -223,37 +248,37 @@ def converse(port, data):
 
 
 def test_a_peer_without_the_key_can_neither_read_blocks_nor_submit_work(workers):
-    prefiller, _ = workers
-    prefiller.complete(PROMPT)
-    before = computed(prefiller)
+    prefill_worker, _ = workers
+    prefill_worker.complete(PROMPT)
+    before = computed(prefill_worker)
     opening = handshake.Handshake(b"a guess", b"", dialled=True).greeting + bytes(
         handshake.PROOF_BYTES
     )
     work, read = framing.encode([Submit(generate("a", PROMPT[::-1]))]), struct.pack("<3I", 1, 0, 0)
-    for port in engine_ports(prefiller):
+    for port in engine_ports(prefill_worker):
         for data in (work, read, opening + work, opening + read):
             assert len(converse(port, data)) <= len(opening)
-    assert computed(prefiller) == before
+    assert computed(prefill_worker) == before
 
 
 def test_garbage_and_idle_connections_on_every_port_harm_nothing(workers):
-    prefiller, decoder = workers
-    rng, pid, ports = random.Random(0), prefiller.worker()["pid"], engine_ports(prefiller)
-    for port in (*ports, httpx.URL(prefiller.url).port):
+    prefill_worker, decode_worker = workers
+    rng, pid, ports = random.Random(0), prefill_worker.worker()["pid"], engine_ports(prefill_worker)
+    for port in (*ports, httpx.URL(prefill_worker.url).port):
         for size in (0, 1, 31, 32, 64, 5000, 2**20):
             converse(port, rng.randbytes(size))
             converse(port, b"ekiden\x00\x01" + rng.randbytes(size))
     with ExitStack() as stack:
         for port in ports * (handshake.MAX_STRANGERS + 20):
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-        before, params = computed(decoder), export(prefiller, cache_salt="siege")
-        decoder.complete(PROMPT, kv_transfer_params=params, cache_salt="siege")
-    assert (computed(decoder), prefiller.worker()["pid"]) == (before + 1, pid)
+        before, params = computed(decode_worker), export(prefill_worker, cache_salt="siege")
+        decode_worker.complete(PROMPT, kv_transfer_params=params, cache_salt="siege")
+    assert (computed(decode_worker), prefill_worker.worker()["pid"]) == (before + 1, pid)
 
 
 def test_a_key_holder_that_sends_nonsense_loses_only_its_own_link(workers):
-    prefiller, _ = workers
-    port = prefiller.http.get("/health").headers["Ekiden-Engine-Port"]
+    prefill_worker, _ = workers
+    port = prefill_worker.http.get("/health").headers["Ekiden-Engine-Port"]
 
     async def misbehave():
         key, replies = os.environ["EKIDEN_CLUSTER_KEY"].encode(), asyncio.Queue()
@@ -265,5 +290,5 @@ def test_a_key_holder_that_sends_nonsense_loses_only_its_own_link(workers):
         return await asyncio.wait_for(link.closed, 20)
 
     assert asyncio.run(misbehave()) == "it closed the connection"
-    prefiller.wait_idle()
-    assert prefiller.complete(PROMPT)["choices"]
+    prefill_worker.wait_idle()
+    assert prefill_worker.complete(PROMPT)["choices"]

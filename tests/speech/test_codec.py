@@ -31,23 +31,23 @@ def load(codec):
     return load_voices(StageSetup(Pipeline(codec=codec), {"default": codec.decoder}, threads=1))
 
 
-def draw_frames(count, seed=0):
+def random_frames(count, seed=0):
     return np.random.default_rng(seed).integers(64, size=(count, len(FIRST_TOKENS)))
 
 
 def speak(pipeline, voices, *scripts):
-    rig = StageHarness(replace(pipeline, max_listeners=99), voices)
+    harness = StageHarness(replace(pipeline, max_listeners=99), voices)
     for name, frames in enumerate(scripts):
         cutter = CodeCutter(pipeline, Style("default"), voices["default"].info)
         tokens = (frames + FIRST_TOKENS).reshape(-1).tolist()
-        rig.speak(name, cutter.add(tokens[:-2], False) + cutter.add(tokens[-2:], True))
-    rig.assert_empty()
-    assert rig.closed == dict.fromkeys(range(len(scripts)))
-    return [rig.audio(name) for name in range(len(scripts))]
+        harness.speak(name, cutter.add(tokens[:-2], False) + cutter.add(tokens[-2:], True))
+    harness.assert_empty()
+    assert harness.closed == dict.fromkeys(range(len(scripts)))
+    return [harness.audio(name) for name in range(len(scripts))]
 
 
 def test_the_tiny_decoders_depend_on_their_codes(tiny):
-    one, other = (decode_whole(tiny[0], draw_frames(20, seed)) for seed in (1, 2))
+    one, other = (decode_whole(tiny[0], random_frames(20, seed)) for seed in (1, 2))
     assert np.abs(one - other).max() > 0.02
 
 
@@ -60,7 +60,7 @@ def test_streamed_audio_equals_whole_audio_with_any_neighbours(
     model, codec = tiny
     codec = replace(codec, first_chunk_frames=first, chunk_frames=size)
     pipeline = Pipeline(codec=codec, async_chunks=async_chunks, slots=2, step_frames=64)
-    scripts = [draw_frames(count, seed=count) for count in (50, 1, 25, 37)]
+    scripts = [random_frames(count, seed=count) for count in (50, 1, 25, 37)]
     together = speak(pipeline, voices, *scripts)
     for frames, streamed in zip(scripts, together, strict=True):
         whole = decode_whole(model, frames)
@@ -78,7 +78,7 @@ def test_too_little_context_is_refused_with_the_amount_that_is_needed(tiny, voic
 def test_inexact_decoding_keeps_the_length_even_if_the_decoder_runs_short(tiny):
     model, codec = tiny
     codec = replace(codec, left_context_frames=0, right_context_frames=0, exact=False)
-    frames = draw_frames(28)  # chunks of 4, 8 and 16
+    frames = random_frames(28)  # chunks of 4, 8 and 16
     (streamed,), whole = (
         speak(Pipeline(codec=codec), load(codec), frames),
         decode_whole(model, frames),

@@ -7,6 +7,8 @@ import pytest
 from ekiden.speech.encoding import FORMATS, Encoder
 from tests.support.speech import read_audio, read_pcm
 
+pytestmark = pytest.mark.slow  # they need PyAV
+
 
 def tone(rate, seconds=2):
     return (0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)).astype(np.float32)

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
-from piper import PiperVoice, SynthesisConfig
 
 from ekiden.errors import EkidenError
 from ekiden.speech.config import Pipeline, Piper
@@ -14,6 +12,8 @@ from ekiden.speech.runner import load_voices
 from ekiden.speech.text.clauses import ClauseCutter
 from ekiden.speech.weights import find_weights
 from tests.support.speech import OTHER_VOICE, VOICE, StageHarness
+
+pytestmark = pytest.mark.slow
 
 TEXT = "Hand it over. Now run!"
 
@@ -30,14 +30,14 @@ def voices():
 
 def speak(voices, *styles, sizes=(8, 128), async_chunks=True):
     piper = Piper(first_chunk_frames=sizes[0], chunk_frames=sizes[1])
-    rig = StageHarness(
+    harness = StageHarness(
         Pipeline(1, async_chunks, 2, step_frames=999, max_listeners=9, piper=piper), voices
     )
     for name, style in enumerate(styles):
-        rig.speak(name, ClauseCutter(style, is_english=True).add(TEXT, last=True))
-    rig.assert_empty()
-    assert rig.closed == dict.fromkeys(range(len(styles)))
-    return [rig.audio(name) for name in range(len(styles))], rig.steps
+        harness.speak(name, ClauseCutter(style, is_english=True).add(TEXT, last=True))
+    harness.assert_empty()
+    assert harness.closed == dict.fromkeys(range(len(styles)))
+    return [harness.audio(name) for name in range(len(styles))], harness.steps
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +66,10 @@ def test_the_seed_reaches_the_voice_and_neighbours_change_no_bit(voices):
     assert len(fast) < 0.75 * len(alone)
 
 
-@pytest.mark.slow
 def test_without_noise_the_two_halves_equal_pipers_own_whole_graph(tmp_path):
+    import onnxruntime
+    from piper import PiperVoice, SynthesisConfig
+
     source = Path(find_weights(Pipeline(piper=Piper((VOICE,))))[VOICE])
     settings = Path(f"{source}.json").read_text()
     settings = settings.replace('"noise_scale": 0.667', '"noise_scale": 0')

@@ -91,12 +91,12 @@ def run(count, seed=0, interval=3.0):
     with Server("--threads", 1, *CACHE, model=folder) as lone, ThreadPoolExecutor(CLIENTS) as pool:
         expected = list(pool.map(lambda body: stream(lone, body), requests))
     done, faults, memory = threading.Event(), Counter(), []
-    with Server(*FLEET, *IMPATIENCE, *CACHE, model=folder) as engine_client:
+    with Server(*FLEET, *IMPATIENCE, *CACHE, model=folder) as server:
         started = time.monotonic()
         with ThreadPoolExecutor(CLIENTS + 1) as pool:
-            wrecker = pool.submit(wreck, engine_client, rng, interval, done, faults, memory)
+            wrecker = pool.submit(wreck, server, rng, interval, done, faults, memory)
             try:
-                answers = list(pool.map(lambda *a: stream(engine_client, *a), requests, patience))
+                answers = list(pool.map(lambda *a: stream(server, *a), requests, patience))
             finally:
                 done.set()
             wrecker.result()
@@ -104,18 +104,18 @@ def run(count, seed=0, interval=3.0):
         awaited = [i for i, chunks in enumerate(patience) if chunks is None]
         assert [i for i in awaited if answers[i] != expected[i]] == []
         wait_for(
-            lambda: all(w["healthy"] for w in engine_client.status()["workers"]),
-            engine_client.status,
+            lambda: all(w["healthy"] for w in server.status()["workers"]),
+            server.status,
             90,
         )
-        engine_client.wait_idle()
-        assert "Traceback" not in engine_client.output, engine_client.output
+        server.wait_idle()
+        assert "Traceback" not in server.output, server.output
         return {
             "seconds": round(seconds),
             "exact answers": len(awaited),
             "abandoned": count - len(awaited),
             **faults,
-            "failovers": engine_client.metric("ekiden_failovers_total"),
+            "failovers": server.metric("ekiden_failovers_total"),
             "front end MiB, over time": [front for front, _ in memory],
             "largest engine MiB, over time": [engine for _, engine in memory],
         }
