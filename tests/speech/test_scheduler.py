@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ekiden.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.speech.config import MAX_STREAMS, Pipeline, Piper
-from ekiden.speech.events import Abort, Append, Frozen, Lost, Open, Read
+from ekiden.speech.events import AbortStream, Append, Frozen, Lost, Open, Read
 from ekiden.speech.messages import Chunk, Rendered, Stepped, Style, VoiceInfo
 from ekiden.speech.scheduler import RESUME_SECONDS
 from ekiden.speech.streams import MAX_WAITING_CHUNKS
@@ -105,7 +105,7 @@ def test_a_failure_of_the_stage_before_reaches_the_listener():
     harness, error = make_rig(), UnavailableError("The engine died.")
     harness.speak(1, chunks("so far so good", end=False))
     harness.advance()
-    harness.tell(Abort(1, error))
+    harness.tell(AbortStream(1, error))
     assert harness.closed == {1: error}
     harness.assert_empty()
 
@@ -171,7 +171,7 @@ def test_a_hang_up_while_the_stage_waits_for_a_chunk_leaves_nothing():
     harness, parts = make_rig(), chunks("one", "two")
     harness.speak(1, parts[:1])
     harness.run()
-    harness.tell(Abort(1), Append(1, parts[1]))
+    harness.tell(AbortStream(1), Append(1, parts[1]))
     harness.assert_empty()
     assert np.array_equal(harness.audio(1), sound(parts[0]))
 
@@ -194,7 +194,7 @@ def test_a_listener_that_cannot_be_fed_in_real_time_is_refused_up_front():
     harness.tell(*(Open(name, "low") for name in range(4)), Open(4, "low", live=False))
     assert list(harness.closed) == [3]
     assert isinstance(harness.closed[3], OverloadedError)
-    harness.tell(Abort(0), Open(5, "low"))
+    harness.tell(AbortStream(0), Open(5, "low"))
     assert 5 in harness.scheduler.streams
 
 
@@ -279,7 +279,7 @@ def test_any_mix_of_arrivals_aborts_and_deaths_gives_each_stream_its_own_audio(a
             name, action = draw.randrange(6), draw.random()
             if action < 0.01:
                 aborted.add(name)
-                harness.tell(Abort(name))
+                harness.tell(AbortStream(name))
             elif action < 0.02:
                 harness.tell(Lost())
                 harness.start()

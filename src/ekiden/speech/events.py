@@ -27,7 +27,7 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class Abort:
+class AbortStream:
     """The listener has gone, or the model has failed with `error`."""
 
     id: int
@@ -58,5 +58,5 @@ class Frozen:
     """The stage process is not answering: replace it."""
 
 
-Event = Open | Append | Read | Abort | Lost | Ready | Rendered | Stepped
+Event = Open | Append | Read | AbortStream | Lost | Ready | Rendered | Stepped
 Command = StageStep | Play | Closed | Frozen

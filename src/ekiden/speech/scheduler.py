@@ -11,7 +11,7 @@ from ekiden.errors import EkidenError, UnavailableError
 from ekiden.speech.admission import Admission
 from ekiden.speech.config import Pipeline
 from ekiden.speech.events import (
-    Abort,
+    AbortStream,
     Append,
     Closed,
     Command,
@@ -72,7 +72,7 @@ class StageScheduler:
             case Read(stream_id) if stream_id in self.streams:
                 self.streams[stream_id].unread_seconds = 0.0
                 self._reset_stall_timer(stream_id)
-            case Abort(stream_id, error):
+            case AbortStream(stream_id, error):
                 self._close(stream_id, error)
             case Rendered() if self._running:
                 self._rendered(self._running.popleft(), event)

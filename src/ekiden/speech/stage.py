@@ -12,7 +12,7 @@ from ekiden.errors import UnavailableError
 from ekiden.ipc.alarm import Alarm
 from ekiden.ipc.child_process import ChildProcess
 from ekiden.ipc.restart import keep_running
-from ekiden.speech.events import Abort, Append, Closed, Event, Frozen, Lost, Open, Play, Read
+from ekiden.speech.events import AbortStream, Append, Closed, Event, Frozen, Lost, Open, Play, Read
 from ekiden.speech.messages import Chunk, FromStage, StageSetup, StageStep, ToStage, VoiceInfo
 from ekiden.speech.scheduler import StageScheduler
 from ekiden.speech.status import SlotCounts, StageStatus, VoiceStatus
@@ -49,7 +49,7 @@ class Utterance:
         return b"".join(unread)
 
     def close(self, error: Exception | None = None) -> None:
-        self._handle(Abort(self._id, error))
+        self._handle(AbortStream(self._id, error))
 
     def put(self, command: Play | Closed) -> None:
         if isinstance(command, Play):
