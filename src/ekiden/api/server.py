@@ -4,7 +4,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 
 import uvicorn
 
@@ -21,6 +21,21 @@ _FLUSH_SECONDS = 0.3
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """Wake once a second, for the Date header. uvicorn's own loop polls ten times as often."""
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stopping.wait()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `ApiServer` handles them, as it must also stop a start-up
@@ -75,7 +90,7 @@ class ApiServer:
         for number, grace in ((signal.SIGINT, 0.0), (signal.SIGTERM, self._drain_seconds)):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, serving, grace)
         await asyncio.wait([serving])
-        self._http.should_exit = True
+        self._http.stop()
         # The workers are gone. Give open requests a moment to send their errors, then abort.
         while not (await asyncio.wait([http], timeout=_FLUSH_SECONDS))[0]:
             self._http.abort_connections()
@@ -88,7 +103,7 @@ class ApiServer:
             if not serving.cancelling():  # a second cancel would interrupt the workers' shutdown
                 serving.cancel()
 
-        self._http.should_exit = True
+        self._http.stop()
         if grace_seconds and self._app.state.frontend is not None:
             self._app.state.frontend.engine_client.announce_drain()
             asyncio.get_running_loop().call_later(grace_seconds, cancel)
