@@ -24,7 +24,7 @@ ENUMERATED = {
 }
 WRONG = [[{"no field": "takes this"}]]
 
-_LETTER, _BRACE = 64, 92  # the tokens of "a" and "}"
+_LETTER, _BRACE, _BLANKS, _THINK = 64, 92, range(188, 221), 257  # token ids
 _TOOL = {"name": "f", "description": "d", "parameters": {"type": "object"}, "strict": False}
 _MESSAGES = {"messages": [{"role": "user", "content": "Hello"}]}
 _TEMPLATE_FIELDS = {
@@ -141,7 +141,7 @@ def reply_fields(server):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     call = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}
     call |= {"temperature": 0, "max_tokens": 200, "logit_bias": {checkpoints.END: 100, _BRACE: 50}}
-    call["logit_bias"] |= dict.fromkeys(range(188, 221), -100)  # white space could go on for ever
+    call["logit_bias"] |= dict.fromkeys([*_BLANKS, _THINK], -100)  # each could go on for ever
     for path, bodies in (
         (COMPLETIONS, [completion, completion | {"echo": True, "stop": "aa"}]),
         (CHAT, [chat, chat | {"stop_token_ids": [_LETTER]}, _MESSAGES | call]),
