@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint connectors
+.PHONY: run test test-all lint connectors
 
 # For example: make run ARGS="--port 9000"
 run: $(VENV)/installed
 	$(BIN)/ekiden serve --prefill 1 --decode 1 $(ARGS)
 
-# Tests of NIXL and Mooncake skip until `make connectors`. The slow ones need ARGS="-m slow".
-test: $(VENV)/installed-dev
+# The core, the simulator, tiny models, the API in process, and one test on real weights.
+test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The slow tests too, one at a time. Those of NIXL and Mooncake skip until `make connectors`.
+test-all: $(VENV)/installed-dev
+	$(BIN)/pytest -m 'slow or not slow' $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -31,6 +35,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 
 # These packages are large, so only the modules that the tests import are compiled, and those once.
 unexport PYTHONDONTWRITEBYTECODE
+$(VENV)/installed-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
+	@touch $@ $(VENV)/installed
+
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	@touch $@ $(VENV)/installed
+	@touch $@ $(VENV)/installed $(VENV)/installed-test
