@@ -64,14 +64,14 @@ def bare_socket(stack: ExitStack) -> Callable[[], float]:
     return copy
 
 
-def scattered(bench: _harness.Harness, peer: _harness.Peer, theirs: np.ndarray) -> float:
+def scattered(harness: _harness.Harness, peer: _harness.Peer, theirs: np.ndarray) -> float:
     remote, local = (random.sample(range(len(theirs)), BLOCKS) for _ in range(2))
     start = time.perf_counter()
-    ok = bench.succeeds(bench.start(peer.endpoint, [Span(1, tuple(remote), tuple(local))]))
+    ok = harness.succeeds(harness.start(peer.endpoint, [Span(1, tuple(remote), tuple(local))]))
     seconds = time.perf_counter() - start
     assert ok
     assert all(
-        np.array_equal(bench.pools[1][a], theirs[b]) for a, b in zip(local, remote, strict=True)
+        np.array_equal(harness.pools[1][a], theirs[b]) for a, b in zip(local, remote, strict=True)
     )
     return seconds
 
@@ -81,9 +81,9 @@ def bandwidth() -> None:
         ways = {"bare socket": bare_socket(stack)}
         for label, (name, env) in CONNECTORS.items():
             os.environ |= env
-            bench = stack.enter_context(_harness.Harness(name))
-            peer = bench.new_peer()
-            ways[label] = partial(scattered, bench, peer, _harness.contents(peer.seed)[1])
+            harness = stack.enter_context(_harness.Harness(name))
+            peer = harness.new_peer()
+            ways[label] = partial(scattered, harness, peer, _harness.contents(peer.seed)[1])
         turns = [[copy() for copy in ways.values()] for _ in range(TURNS + 1)][1:]
     medians = [statistics.median(column) for column in zip(*turns, strict=True)]
     print("| Path | GB/s | Of a bare socket |\n|---|---|---|")

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from ekiden import EkidenError
-from ekiden.kv_transfer.mirror import Mirror
+from ekiden.kv_transfer.memory import Mirror
 from ekiden.protocol.events import Settled, Span, Stuck, Transfer
 from tests.support import tiny_models
-from tests.support.connector_harness import Card, hand_off_between_devices
+from tests.support.connector_harness import FakeDevicePool, hand_off_between_devices
 from tests.support.servers import Server, wait_for
 from tests.support.services import install_plugins, need, private_network
 
@@ -29,20 +29,20 @@ def test_blocks_move_between_gpus_and_hosts(connector, tmp_path, monkeypatch):
 @pytest.fixture
 def gpu():
     memory, events = np.ones((2, 8), np.uint8), []
-    card = Card(memory, 0)
-    mirror = Mirror([card], events.append)
+    device_pool = FakeDevicePool(memory, 0)
+    mirror = Mirror([device_pool], events.append)
 
     def report(event):
         count = len(events)
         mirror.report(event)
         return wait_for(lambda: events[count:], "a report")[0]
 
-    return SimpleNamespace(memory=memory, card=card, mirror=mirror, report=report)
+    return SimpleNamespace(memory=memory, device_pool=device_pool, mirror=mirror, report=report)
 
 
 def test_a_late_copy_for_an_ended_lease_spoils_no_block_that_is_arriving(gpu):
-    read, gate = gpu.card.read, threading.Event()
-    gpu.card.read = lambda *arguments: gate.wait(30) and read(*arguments)
+    read, gate = gpu.device_pool.read, threading.Event()
+    gpu.device_pool.read = lambda *arguments: gate.wait(30) and read(*arguments)
     late = gpu.mirror.refresh([(0, 1)])
     gpu.mirror.expect(INTO_BLOCK_1)
     gpu.mirror.arrays[0][1] = 9
@@ -60,7 +60,7 @@ def test_a_failed_transfer_never_reaches_the_gpu_and_a_failed_copy_fails_its_tra
     for event in (Stuck(7), Settled(7, False)):
         assert gpu.report(event) == event
     assert gpu.memory.all()
-    gpu.card.buffer = lambda size: bytearray(2**62)
+    gpu.device_pool.buffer = lambda size: bytearray(2**62)
     gpu.mirror.expect(INTO_BLOCK_1)
     assert gpu.report(Settled(7, True)) == Settled(7, False)
 

@@ -10,6 +10,8 @@ from tests.support import tiny_models
 from tests.support.servers import Server, wait_for
 from tests.support.services import install_plugins, mooncake_master, need, private_network
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100, 250))
 ANSWER = {"max_tokens": 12, "temperature": 1, "seed": 7, "logprobs": 2, "ignore_eos": True}
 SPLIT = ("--prefill", 1, "--decode", 1, "--kv-cache-memory-bytes", "16M")
@@ -59,7 +61,6 @@ def test_no_connector_and_no_fault_in_mid_transfer_changes_the_answer(family, tm
         assert "Traceback" not in server.output, server.output
 
 
-@pytest.mark.slow
 def test_workers_use_the_first_connector_that_both_have_and_share_a_mooncake_store():
     need("nixl", "mooncake")
     model, cache = tiny_models.cached("granitemoehybrid"), ("--kv-cache-memory-bytes", "16M")

@@ -9,11 +9,13 @@ import pytest
 
 from tests.support.services import need, private_network
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 START = """
 import asyncio, os
 from tests.support.connector_harness import hand_off_between_devices
-from ekiden.plugins._harness import Bench, everything
+from ekiden.plugins._harness import Harness, all_blocks
 from ekiden.plugins import _connector_contract as contract
 """
 
@@ -25,37 +27,35 @@ def run(script, **env):
     return result.stderr
 
 
-@pytest.mark.slow
 def test_nixl_over_tcp_alone_writes_nothing_late_and_outlives_its_peer():
     # On one host NIXL copies at once from shared memory. Between hosts, reads can be pending.
     need("nixl")
     script = """
-with Bench("nixl") as bench:
-    contract.writes_nothing_after_settling_though_a_frozen_peer_resumes(bench)
-    contract.outlives_a_killed_peer_and_reads_its_successor(bench)
+with Harness("nixl") as harness:
+    contract.writes_nothing_after_settling_though_a_frozen_peer_resumes(harness)
+    contract.outlives_a_killed_peer_and_reads_its_successor(harness)
 """
     with private_network():
         run(script, UCX_TLS="tcp")
 
 
-@pytest.mark.slow
 def test_mooncake_reads_a_restarted_peer_on_its_old_port_and_refuses_the_old_endpoint():
     need("mooncake")
     script = """
 import msgspec
-with Bench("mooncake") as bench:
+with Harness("mooncake") as harness:
     os.environ |= {"MC_MIN_RPC_PORT": "18001", "MC_MAX_RPC_PORT": "18002"}
     earlier = {}
     while True:
-        peer = bench.new_peer()
+        peer = harness.new_peer()
         # Mooncake finds out that its kept connections are dead only by using them.
-        assert any(bench.succeeds(bench.start(peer.endpoint, everything())) for _ in range(4))
+        assert any(harness.succeeds(harness.start(peer.endpoint, all_blocks())) for _ in range(4))
         address = msgspec.msgpack.decode(peer.endpoint)["peer"].split()[0]
         if earlier.setdefault(address, peer) is not peer:
             break
         peer.kill()
-    assert not bench.succeeds(bench.start(earlier[address].endpoint, everything()))
-    assert bench.succeeds(bench.start(peer.endpoint, everything()))
+    assert not harness.succeeds(harness.start(earlier[address].endpoint, all_blocks()))
+    assert harness.succeeds(harness.start(peer.endpoint, all_blocks()))
 """
     with private_network():
         Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")  # frees a port at once
@@ -77,7 +77,6 @@ asyncio.run(hand_off_between_devices("nixl"))
         assert "VRAM memory is detected as host" in run(script)
 
 
-@pytest.mark.slow
 def test_mooncake_moves_blocks_between_gpus_and_hosts():
     need("mooncake")
     with private_network():

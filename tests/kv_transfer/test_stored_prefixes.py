@@ -12,6 +12,8 @@ from tests.support import tiny_models
 from tests.support.servers import Server, free_port, wait_for
 from tests.support.services import redis_server
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(100, 261))  # ten blocks and a token
 ANSWER = {"max_tokens": 8, "temperature": 1, "seed": 7, "logprobs": 2, "ignore_eos": True}
 CACHE = ("--kv-cache-memory-bytes", "16M")
@@ -29,9 +31,7 @@ def entries(folder):
     return set(folder.glob("*/*.kv"))
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param("gemma3_text", marks=pytest.mark.slow), "granitemoehybrid"]
-)
+@pytest.mark.parametrize("family", ["gemma3_text", "granitemoehybrid"])
 def test_a_prefix_outlives_a_restart_and_damage_costs_a_recompute(family, tmp_path):
     model, flags = tiny_models.cached(family), ("--kv-store", tmp_path.as_uri(), *CACHE)
     with Server(*flags, model=model) as server:

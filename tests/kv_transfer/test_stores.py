@@ -85,6 +85,7 @@ def test_a_place_that_is_not_ours_is_refused(tmp_path):
             open_store(place.as_uri())
 
 
+@pytest.mark.slow
 def test_writers_that_are_killed_leave_whole_entries_within_the_size(tmp_path):
     url, rng = f"{tmp_path.as_uri()}?size=4MiB", random.Random(0)
     for turn in range(3):

@@ -26,10 +26,12 @@ def assert_passes(subject, **env):
     assert result.stdout.endswith(" passed, 0 failed\n")
 
 
+@pytest.mark.slow
 def test_tcp_keeps_the_contract():
     assert_passes("tcp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nixl", "mooncake"])
 def test_a_library_keeps_the_contract(name):
     need(name)
@@ -42,11 +44,13 @@ def test_the_local_stores_keep_the_contract(tmp_path):
     assert_passes(tmp_path.as_uri())
 
 
+@pytest.mark.slow
 def test_redis_keeps_the_contract():
     with redis_server("--requirepass", "p@ss/word") as server:
         assert_passes(f"redis://:p%40ss%2Fword@127.0.0.1:{server.port}/3")
 
 
+@pytest.mark.slow
 def test_mooncake_store_keeps_the_contract():
     with private_network(), mooncake_master():
         assert_passes("mooncake://127.0.0.1:50051?size=64MiB")
@@ -54,8 +58,8 @@ def test_mooncake_store_keeps_the_contract():
 
 def test_another_packages_store_is_found_and_judged(tmp_path):
     env = install_plugins(tmp_path)
-    assert_passes("shelf://", **env)
-    result = check("hoard://", **env)
+    assert_passes("dict://", **env)
+    result = check("never-deletes://", **env)
     assert result.returncode == 1
     assert "FAILED  takes a new value after a read and a delete" in result.stdout
 

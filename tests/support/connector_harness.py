@@ -14,7 +14,7 @@ from ekiden.protocol.events import Entry, Fetch, Lookup, Save, Span, Transfer
 BLOCKS = 600  # more than two batches
 
 
-class Card:
+class FakeDevicePool:
     """A `DevicePool` over an array, which copies only to and from the buffers that it gave out."""
 
     def __init__(self, array, gpu):
@@ -36,7 +36,7 @@ class Card:
 
 
 class ConnectorHarness:
-    """With a `gpu`, the switchboard sees the pools as that GPU's."""
+    """With a `gpu`, the dispatcher sees the pools as that GPU's."""
 
     def __init__(self, *urls, connector="tcp", gpu=None, seed=0):
         rng = np.random.default_rng(seed)
@@ -44,12 +44,14 @@ class ConnectorHarness:
         self.truth = [pool.copy() for pool in self.pools]
         self._serials, self._replies = itertools.count(), {}
         self._thread, self._connector = threading.current_thread(), connector
-        self.cards = [] if gpu is None else [Card(pool, gpu) for pool in self.pools]
+        self.device_pools = (
+            [] if gpu is None else [FakeDevicePool(pool, gpu) for pool in self.pools]
+        )
         options = make_options(connector=(connector,), kv_store=urls)
         self.dispatcher = TransferDispatcher(
             options.transfer,
             options.network,
-            self.cards or self.pools,
+            self.device_pools or self.pools,
             "127.0.0.1",
             b"key",
             self._report,
@@ -114,26 +116,26 @@ def blocks(count=BLOCKS, groups=(0,), name=b""):
     return tuple(Entry(g, name + b"%d" % i, i) for g in groups for i in range(count))
 
 
-def play(story, *urls, **settings):
+def run_scenario(scenario, *urls, **settings):
     async def main():
-        board = ConnectorHarness(*urls, **settings)
+        harness = ConnectorHarness(*urls, **settings)
         try:
-            await board.dispatcher.connect()
-            await story(board)
+            await harness.dispatcher.connect()
+            await scenario(harness)
         finally:
-            await board.dispatcher.close()
+            await harness.dispatcher.close()
 
     asyncio.run(main())
 
 
 async def hand_off_between_devices(connector):
     """From a GPU to a GPU, from that to a host, and from a host to a GPU."""
-    boards = [
+    harnesses = [
         ConnectorHarness(connector=connector, gpu=gpu, seed=n) for n, gpu in enumerate((3, 0, None))
     ]
     try:
-        for holder, reader in zip(boards, boards[1:] + boards[:1], strict=True):
+        for holder, reader in zip(harnesses, harnesses[1:] + harnesses[:1], strict=True):
             await reader.read_some_of(holder)
     finally:
-        for board in boards:
-            await board.dispatcher.close()
+        for harness in harnesses:
+            await harness.dispatcher.close()

@@ -74,7 +74,7 @@ class Hasty:
             self._report(event)
 
 
-class Shelf:
+class DictStore:
     def __init__(self, url):
         self._entries = {}
 
@@ -95,6 +95,6 @@ class Shelf:
         pass
 
 
-class Hoard(Shelf):
+class NeverDeletes(DictStore):
     def delete(self, keys):
         pass

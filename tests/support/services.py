@@ -103,8 +103,8 @@ def install_plugins(folder):
         "relay = relay_plugins:Relay\n"
         "hasty = relay_plugins:Hasty\n"
         "[ekiden.stores]\n"
-        "shelf = relay_plugins:Shelf\n"
-        "hoard = relay_plugins:Hoard\n"
+        "dict = relay_plugins:DictStore\n"
+        "never-deletes = relay_plugins:NeverDeletes\n"
     )
     shutil.copy(Path(__file__).with_name("plugins.py"), folder / "relay_plugins.py")
     paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])

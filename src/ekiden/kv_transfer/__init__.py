@@ -1,1 +1,1 @@
-"""Byte movers between one engine's cache memory and another's."""
+"""KV transfer: connectors copy KV cache blocks between engines, and stores keep them."""

@@ -1,4 +1,4 @@
-"""What connectors and stores are given, and what they promise. All of this is public."""
+"""The interfaces of connectors and stores. `ekiden.plugins` makes all of this public."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,18 +14,18 @@ from ekiden.protocol.events import Settled, Stuck, Transfer
 class Setup:
     pools: Sequence[NDArray[np.uint8]]  # for each group: [blocks, block bytes], in host memory
     host: str  # to listen on
-    advertised_host: str  # by which peers reach that
+    advertised_host: str  # the address by which peers reach `host`
     cluster_key: bytes = field(repr=False)
     report: Callable[[Settled | Stuck], None]  # may be called from any thread
 
 
 class Connector(Protocol):
-    """Moves bytes and sees no request. Nothing blocks but `close`."""
+    """Copies KV cache blocks from a peer, and sees no request. Only `close` may block."""
 
     endpoint: bytes  # what a peer's connector needs in order to read our pools
 
     def start(self, transfer: Transfer) -> None:
-        """Read from a peer. `Settled` is reported once, when our memory is safe from it."""
+        """Read from a peer. Report `Settled` once, when no more bytes can be written."""
 
     def cancel(self, op: int) -> None:
         """Ask a transfer to stop. It may go on writing until it has settled."""
@@ -34,7 +34,7 @@ class Connector(Protocol):
 
 
 class Store(Protocol):
-    """Keeps bytes under keys, for as long as it likes. It is made from its URL.
+    """A key-value store for KV cache blocks, made from its URL. It may evict any entry.
 
     Several threads call it at once. A call may block, but must end, and raises if the store is
     down or full. A later call must try again. Keys are 64 hexadecimal digits.

@@ -1,4 +1,4 @@
-"""Carries out a core's commands with an engine's connectors and stores. Nothing here blocks."""
+"""Runs the engine core's transfer commands on connectors and stores, without blocking."""
 
 import asyncio
 import logging
@@ -12,8 +12,7 @@ import numpy as np
 from ekiden.config.options import NetworkOptions, TransferOptions
 from ekiden.kv_transfer import registry
 from ekiden.kv_transfer.base import Connector, Setup
-from ekiden.kv_transfer.mirror import Mirror
-from ekiden.kv_transfer.regions import Pool, block_region
+from ekiden.kv_transfer.memory import Mirror, Pool, block_region
 from ekiden.kv_transfer.stores.client import Block, Copy, StoreClient
 from ekiden.kv_transfer.stores.entries import store_key
 from ekiden.protocol.events import (
@@ -49,7 +48,7 @@ class TransferDispatcher:
         self._report = report
         names = dict.fromkeys((*transfer.connector, registry.FALLBACK))
         arrays = [pool for pool in pools if isinstance(pool, np.ndarray)]
-        self._mirrored = set() if arrays else names.keys() - registry.REACH_GPUS
+        self._mirrored = set() if arrays else names.keys() - registry.GPU_CONNECTORS
         self.mirror = Mirror(pools, report) if self._mirrored else None
         setup = Setup(
             pools=arrays,
@@ -58,7 +57,7 @@ class TransferDispatcher:
             cluster_key=cluster_key,
             report=report,
         )
-        self._connectors = {name: self._connect(name, setup, network.engine_port) for name in names}
+        self._connectors = {name: self._open(name, setup, network.engine_port) for name in names}
         self._stores = {
             name: StoreClient(name, url, registry.open_store(url))
             for name, url in zip(
@@ -81,17 +80,17 @@ class TransferDispatcher:
                     self.mirror.expect(command)
                 self._connectors[command.connector].start(command)
             case Lookup(op):
-                self._begin(op, self._look_up(command))
+                self._spawn(op, self._look_up(command))
             case Fetch(op, store, entries):
-                # In a callback, since a task that is cancelled early never runs at all.
-                self._begin(op, self._stores[store].fetch(self._blocks(entries))).add_done_callback(
+                # Report from a callback: a task that is cancelled before it starts never runs.
+                self._spawn(op, self._stores[store].fetch(self._blocks(entries))).add_done_callback(
                     lambda task: self._report(Settled(op, _succeeded(task)))
                 )
-            case Save(op):
+            case Save():
                 task = asyncio.create_task(self._save(command))
                 self._saves.add(task)
                 task.add_done_callback(self._saves.discard)
-            # By op first: Mooncake's connector and its store have one name.
+            # Match the op before the source: Mooncake's connector and store share a name.
             case Cancel(op) if op in self._reads:
                 self._reads[op].cancel()
             case Cancel(op, source) if source in self._connectors:
@@ -113,15 +112,15 @@ class TransferDispatcher:
         except TimeoutError:
             log.warning("Stopping now, although a store or connector has not finished.")
 
-    def _connect(self, name: str, setup: Setup, engine_port: int | None) -> Connector:
+    def _open(self, name: str, setup: Setup, engine_port: int | None) -> Connector:
         if self.mirror and name in self._mirrored:
             setup = replace(setup, pools=self.mirror.arrays, report=self.mirror.report)
-        private: dict[str, object] = {"pools": self._pools} if name in registry.REACH_GPUS else {}
+        extra: dict[str, object] = {"pools": self._pools} if name in registry.GPU_CONNECTORS else {}
         if name == "tcp" and engine_port:
-            private["port"] = engine_port + 1
-        return registry.open_connector(name, setup, **private)
+            extra["port"] = engine_port + 1
+        return registry.open_connector(name, setup, **extra)
 
-    def _begin(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def _spawn(self, op: int, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._reads[op] = task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._reads.pop(op))
         return task
@@ -132,13 +131,13 @@ class TransferDispatcher:
 
     async def _save(self, save: Save) -> None:
         blocks = self._blocks(save.entries)
-        counts = {name: self._stores[name].admit(blocks) for name in save.stores}
+        counts = {name: self._stores[name].reserve(blocks) for name in save.stores}
         wanted, loop = blocks[: max(counts.values())], asyncio.get_running_loop()
         try:
             copies = await loop.run_in_executor(self._copier, _copy, wanted) if wanted else []
         except Exception as error:
             for name, count in counts.items():
-                self._stores[name].withdraw(blocks[:count], error)
+                self._stores[name].unreserve(blocks[:count], error)
         else:
             for name, count in counts.items():
                 self._stores[name].save(copies[:count])

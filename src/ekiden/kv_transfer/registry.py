@@ -1,4 +1,4 @@
-"""Finds connectors and stores by name, ours and those of other packages. It imports none early."""
+"""Finds built-in and plug-in connectors and stores by name, and imports each on first use."""
 
 import sys
 from collections import Counter
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from ekiden.kv_transfer.base import Connector, Setup, Store
 
 FALLBACK = "tcp"  # every engine runs it, so any two have a connector in common
-REACH_GPUS = ("tcp", "nixl")  # these take `pools` of any kind, in place of their `Setup`'s
+GPU_CONNECTORS = ("tcp", "nixl")  # these also take GPU pools, in a `pools` keyword
 
-_OURS = {
+_BUILT_IN = {
     "ekiden.connectors": {
         "tcp": "ekiden.kv_transfer.transports.tcp:TcpConnector",
         "nixl": "ekiden.kv_transfer.transports.nixl:connect",
@@ -43,9 +43,9 @@ def check(connectors: Sequence[str], stores: Sequence[str]) -> None:
         urls.check(url)
 
 
-def open_connector(name: str, setup: "Setup", **private: object) -> "Connector":
+def open_connector(name: str, setup: "Setup", **extra: object) -> "Connector":
     factory = _load(_locate("ekiden.connectors", name, "connector"))
-    connector: Connector = factory(setup, **private)
+    connector: Connector = factory(setup, **extra)
     return connector
 
 
@@ -75,14 +75,14 @@ def nixl_package() -> str:
 
 
 def _locate(group: str, name: str, what: str) -> str:
-    if name in _OURS[group]:
+    if name in _BUILT_IN[group]:
         _require(name)
-        return _OURS[group][name]
-    theirs = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=group)}
-    if name not in theirs:
-        known = ", ".join({**_OURS[group], **theirs})
+        return _BUILT_IN[group][name]
+    plugins = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=group)}
+    if name not in plugins:
+        known = ", ".join({**_BUILT_IN[group], **plugins})
         raise EkidenError(f"There is no {what} called {name!r}. Choose from: {known}.")
-    return theirs[name]
+    return plugins[name]
 
 
 def _require(name: str) -> None:

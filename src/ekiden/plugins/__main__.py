@@ -12,7 +12,7 @@ from typing import Any
 from ekiden.errors import EkidenError
 from ekiden.kv_transfer import registry
 from ekiden.plugins import _connector_contract, _store_contract
-from ekiden.plugins._harness import BreachError, Harness
+from ekiden.plugins._harness import ContractError, Harness
 
 
 def main() -> int:
@@ -42,7 +42,7 @@ def _run(
                 print(f"ok      {name}", flush=True)
             except Exception as error:
                 failures += 1
-                why = error if isinstance(error, BreachError) else traceback.format_exc()
+                why = error if isinstance(error, ContractError) else traceback.format_exc()
                 print(f"FAILED  {name}: {why}", flush=True)
     print(f"{len(checks) - failures} passed, {failures} failed", flush=True)
     return 1 if failures else 0

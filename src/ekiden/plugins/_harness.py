@@ -21,17 +21,17 @@ from ekiden.protocol.events import Settled, Span, Stuck, Transfer
 
 # Blocks and their bytes: very many tiny ones, attention blocks, and large recurrent states.
 SHAPES = ((5000, 24), (64, 360 * 1024), (3, 5 * 2**20 + 8))
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 BLOCKING_SECONDS = 2
 
 
-class BreachError(Exception):
+class ContractError(Exception):
     """The connector or store has broken the contract."""
 
 
 def expect(condition: object, otherwise: str) -> None:
     if not condition:
-        raise BreachError(otherwise)
+        raise ContractError(otherwise)
 
 
 def contents(seed: int) -> list[NDArray[np.uint8]]:
@@ -39,7 +39,7 @@ def contents(seed: int) -> list[NDArray[np.uint8]]:
     return [bits.random_raw(n * size // 8).view(np.uint8).reshape(n, size) for n, size in SHAPES]
 
 
-def everything() -> tuple[Span, ...]:
+def all_blocks() -> tuple[Span, ...]:
     return tuple(Span(g, tuple(range(n)), tuple(range(n))) for g, (n, _) in enumerate(SHAPES))
 
 
@@ -131,10 +131,10 @@ class Harness:
             return self._changed.wait_for(find, seconds)
 
     def succeeds(self, op: int) -> bool:
-        """Wait for a transfer's first word, which may be `Stuck`."""
+        """Wait for a transfer's first report, which may be `Stuck`."""
         with self._changed:
-            self._changed.wait_for(lambda: self.events[op], PATIENCE_SECONDS)
-            expect(self.events[op], f"a transfer reported nothing in {PATIENCE_SECONDS} s")
+            self._changed.wait_for(lambda: self.events[op], TIMEOUT_SECONDS)
+            expect(self.events[op], f"a transfer reported nothing in {TIMEOUT_SECONDS} s")
             return self.events[op][0] == Settled(op, True)
 
     def clear(self) -> None:
@@ -147,19 +147,19 @@ class Harness:
             self._changed.notify_all()
 
 
-def _be_a_peer(name: str, seed: int) -> None:
+def _run_peer(name: str, seed: int) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # what a library prints is no answer
-    bench = Harness(name, bytes.fromhex(sys.stdin.readline()), seed)
-    print(bench.connector.endpoint.hex(), file=answers)
+    os.dup2(2, 1)  # keep a library's output out of the replies
+    harness = Harness(name, bytes.fromhex(sys.stdin.readline()), seed)
+    print(harness.connector.endpoint.hex(), file=answers)
     for line in sys.stdin:
         endpoint = bytes.fromhex(line)
-        ok = bench.succeeds(bench.start(endpoint, everything()))
+        ok = harness.succeeds(harness.start(endpoint, all_blocks()))
         for _ in range(8):  # so that it can be killed while it reads
-            bench.start(endpoint, everything())
+            harness.start(endpoint, all_blocks())
         print(ok, file=answers)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _be_a_peer(sys.argv[1], int(sys.argv[2]))
+    _run_peer(sys.argv[1], int(sys.argv[2]))

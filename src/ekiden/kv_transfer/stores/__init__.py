@@ -1,1 +1,1 @@
-"""Places where cache blocks outlive eviction and restarts."""
+"""Stores, in which KV cache blocks outlive eviction and restarts."""

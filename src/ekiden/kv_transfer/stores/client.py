@@ -1,7 +1,7 @@
-"""Puts one blocking store to work for an engine, which must never wait for it.
+"""An asynchronous client for one blocking store, with timeouts and a circuit breaker.
 
 All decisions are taken on the event loop. Threads only call the store and work out checksums, and
-never write to a pool: so a fetch can be given up at once, whatever the store is doing.
+never write to a pool, so a fetch can be cancelled at once, whatever the store is doing.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ekiden.kv_transfer.base import Store
-from ekiden.kv_transfer.regions import Bytes, Region
+from ekiden.kv_transfer.memory import Bytes, Region
 from ekiden.kv_transfer.stores import urls
-from ekiden.kv_transfer.stores.entries import seal, unseal
+from ekiden.kv_transfer.stores.entries import decode_entry, encode_entry
 
 Block = tuple[str, Region]  # a key, and its place in a pool
 Copy = tuple[str, Bytes]
@@ -30,8 +30,8 @@ MAX_READS = 3  # batches that are being fetched at once
 MAX_UNSAVED_BYTES = 512 * 2**20
 SLOW_SECONDS = 0.75  # less than the core waits for a look-up
 SLOW_BYTES_PER_SECOND = 10e6
-REST_SECONDS = 2.0  # before a store that failed is tried again
-QUIET_SECONDS = 300.0  # trouble that follows this long without any is worth another warning
+RETRY_SECONDS = 2.0  # before a store that failed is tried again
+QUIET_SECONDS = 300.0  # warn again only after this long without an error
 
 _PROBE = ["0" * 64]
 
@@ -46,49 +46,49 @@ class StoreClient:
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(MAX_READS + 1, f"{name}-read")
         self._writer = ThreadPoolExecutor(1, f"{name}-write")
-        self._asking, self._fetching = asyncio.Semaphore(1), asyncio.Semaphore(MAX_READS)
+        self._lookup_slots, self._fetch_slots = asyncio.Semaphore(1), asyncio.Semaphore(MAX_READS)
         self._calls: set[asyncio.Future[Any]] = set()
         self._recovery: asyncio.Task[None] | None = None  # while this runs, the store is down
         self._writes: deque[asyncio.Future[None]] = deque()
         self._unsaved_bytes = 0
         self._writable_at = 0.0
-        self._last_trouble = -QUIET_SECONDS
+        self._last_error_at = -QUIET_SECONDS
 
     async def connect(self) -> None:
         """Connect now, so that no request pays for it and a wrong address is reported early."""
-        await self._read(self._asking, partial(self._has, _PROBE), REST_SECONDS)
+        await self._read(self._lookup_slots, partial(self._has, _PROBE), RETRY_SECONDS)
 
     async def look_up(self, keys: Sequence[str]) -> list[bool]:
-        answer = await self._read(self._asking, partial(self._has, keys), SLOW_SECONDS)
+        answer = await self._read(self._lookup_slots, partial(self._has, keys), SLOW_SECONDS)
         return answer or [False] * len(keys)
 
     async def fetch(self, blocks: Sequence[Block]) -> bool:
         """Fill every block, or return False. Nothing is written once the task is cancelled."""
         batches = list(_batches(blocks))
         reads = (self._loop.create_task(self._read_batch(batch)) for batch in batches)
-        ahead = deque(islice(reads, MAX_READS))  # so that the store works while we copy
+        prefetched = deque(islice(reads, MAX_READS))  # so that the store works while we copy
         try:
             for number, batch in enumerate(batches):
-                if (found := await ahead.popleft()) is None:
+                if (found := await prefetched.popleft()) is None:
                     return False
                 if len(found) < len(batch):
-                    # Damage seldom comes alone. This runs before the recompute's saves, which
-                    # would skip whatever still exists.
-                    self._write(partial(self._scrub, batches[number:]), 0)
+                    # Later entries may be damaged too. Delete them before the recompute's saves,
+                    # which skip any key that still exists.
+                    self._write(partial(self._delete_damaged, batches[number:]), 0)
                     return False
-                ahead.extend(islice(reads, 1))
+                prefetched.extend(islice(reads, 1))
                 await asyncio.sleep(0)  # lets that read begin
                 for (_, target), block in zip(batch, found, strict=True):
                     target[:] = block
             return True
         finally:
-            for read in ahead:
+            for read in prefetched:
                 read.cancel()
 
-    def admit(self, blocks: Sequence[Block]) -> int:
-        """Set room aside for as many of the first blocks as fit, and say how many.
+    def reserve(self, blocks: Sequence[Block]) -> int:
+        """Reserve queue space for as many of the first blocks as fit, and return how many.
 
-        `save` or `withdraw` must follow.
+        `save` or `unreserve` must follow.
         """
         if time.monotonic() < self._writable_at or self._recovery:
             return 0
@@ -99,7 +99,7 @@ class StoreClient:
             self._unsaved_bytes += len(block)
         return len(blocks)
 
-    def withdraw(self, blocks: Sequence[Block], error: Exception) -> None:
+    def unreserve(self, blocks: Sequence[Block], error: Exception) -> None:
         self._unsaved_bytes -= _size(blocks)
         self._warn(f"misses blocks that cannot be copied ({self._describe(error)})")
 
@@ -121,31 +121,31 @@ class StoreClient:
 
     async def _read_batch(self, batch: list[Block]) -> list[Bytes] | None:
         seconds = SLOW_SECONDS + _size(batch) / SLOW_BYTES_PER_SECOND
-        result = await self._read(self._fetching, partial(self._get, batch), seconds)
+        result = await self._read(self._fetch_slots, partial(self._get, batch), seconds)
         if result is None:
             return None
         found, damaged = result
         if damaged:
             self._warn("has a damaged entry, which is deleted and computed again")
-        return found
+        return [found[key] for key, _ in batch if key in found]
 
     async def _read(
-        self, turn: asyncio.Semaphore, call: Callable[[], T], seconds: float
+        self, slots: asyncio.Semaphore, call: Callable[[], T], seconds: float
     ) -> T | None:
         """The call's result, or None if the store is down or turns out to be."""
-        await turn.acquire()
+        await slots.acquire()
         if self._recovery:
-            turn.release()
+            slots.release()
             return None
         future = self._loop.run_in_executor(self._readers, call)
         self._calls.add(future)
         future.add_done_callback(self._calls.discard)
-        # Apart from the caller, whose cancellation must not hide a store that hangs.
-        verdict = self._loop.create_task(self._judge(future, seconds))
-        verdict.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(verdict)
+        # In its own task, so that a hung store is noticed even if the caller is cancelled.
+        outcome = self._loop.create_task(self._await_call(future, seconds))
+        outcome.add_done_callback(lambda _: slots.release())
+        return await asyncio.shield(outcome)
 
-    async def _judge(self, future: asyncio.Future[T], seconds: float) -> T | None:
+    async def _await_call(self, future: asyncio.Future[T], seconds: float) -> T | None:
         future.add_done_callback(lambda _: future.cancelled() or future.exception())
         await asyncio.wait([future], timeout=seconds)
         if future.cancelled():
@@ -161,10 +161,10 @@ class StoreClient:
 
     async def _recover(self) -> None:
         while True:
-            await asyncio.sleep(REST_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
             if self._calls:  # still hanging
                 continue
-            started = self._last_trouble = time.monotonic()
+            started = self._last_error_at = time.monotonic()
             probe = self._loop.run_in_executor(self._readers, self._has, _PROBE)
             (outcome,) = await asyncio.gather(probe, return_exceptions=True)
             if isinstance(outcome, list) and time.monotonic() - started < SLOW_SECONDS:
@@ -177,7 +177,7 @@ class StoreClient:
                 try:
                     job()
                 except Exception:
-                    self._writable_at = time.monotonic() + REST_SECONDS
+                    self._writable_at = time.monotonic() + RETRY_SECONDS
                     raise
 
         def done(future: asyncio.Future[None]) -> None:
@@ -191,9 +191,9 @@ class StoreClient:
 
     def _warn(self, what: str) -> None:
         now = time.monotonic()
-        if now - self._last_trouble >= QUIET_SECONDS:
+        if now - self._last_error_at >= QUIET_SECONDS:
             log.warning("The %s store %s.", self._name, what)
-        self._last_trouble = now
+        self._last_error_at = now
 
     def _describe(self, error: BaseException) -> str:
         text = urls.redact(str(error) or type(error).__name__, self._url)
@@ -208,27 +208,27 @@ class StoreClient:
             present += (bool(there) for _, there in zip(some, self._store.has(some), strict=True))
         return present
 
-    def _get(self, batch: list[Block]) -> tuple[list[Bytes], list[str]]:
-        """The blocks that are intact, and the keys of those that are there but are not."""
-        found, damaged = [], []
+    def _get(self, batch: list[Block]) -> tuple[dict[str, Bytes], bool]:
+        """Return the intact blocks by key, and whether any entry was damaged."""
+        found, damaged = {}, False
         values = self._store.get([key for key, _ in batch])
         for (key, target), value in zip(batch, values, strict=True):
-            if (block := unseal(key, value, len(target))) is not None:
-                found.append(block)
+            if (block := decode_entry(key, value, len(target))) is not None:
+                found[key] = block
             elif value is not None:
-                damaged.append(key)
+                damaged = True
         return found, damaged
 
     def _put(self, batch: list[Copy]) -> None:
         pairs = zip(batch, self._has([key for key, _ in batch]), strict=True)
-        if fresh := {key: seal(key, block) for (key, block), there in pairs if not there}:
+        if fresh := {key: encode_entry(key, block) for (key, block), there in pairs if not there}:
             self._store.put(fresh)
 
-    def _scrub(self, batches: list[list[Block]]) -> None:
-        """Delete what cannot be read too, since the store may go on claiming to have it."""
+    def _delete_damaged(self, batches: list[list[Block]]) -> None:
+        """Unreadable entries are deleted too, since `has` may go on reporting them."""
         for batch in batches:
-            pairs = zip(batch, self._store.get([key for key, _ in batch]), strict=True)
-            if bad := [key for (key, to), value in pairs if unseal(key, value, len(to)) is None]:
+            found, _ = self._get(batch)
+            if bad := [key for key, _ in batch if key not in found]:
                 self._store.delete(bad)
 
 

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ekiden.kv_transfer.stores import urls
 
-SUBFOLDER = "ekiden-kv-1"  # the number is the version of this arrangement
+SUBFOLDER = "ekiden-kv-1"  # the number is the version of the folder's layout
 MAX_FILES = 2**18
 PAGE_BYTES = 4096
 KEEP_SHARE = 0.9  # eviction lists every file, so it makes room for many at once
@@ -49,8 +49,8 @@ class DiskStore:
     def put(self, entries: Mapping[str, bytes]) -> None:
         self._make_folder()  # clearing the cache by deleting it is allowed at any time
         lock = FileLock(self._folder / "lock", timeout=LOCK_SECONDS, mode=0o600)
-        with lock, open(self._folder / "used", "r+b", 0, opener=_private) as tally:
-            record = tally.read(8)
+        with lock, open(self._folder / "used", "r+b", 0, opener=_private) as counter:
+            record = counter.read(8)
             known = self._counted and len(record) == 8
             used = int.from_bytes(record, "little") if known else self._evict(self._limit)
             self._counted = True
@@ -60,9 +60,9 @@ class DiskStore:
                     raise ValueError(f"its size is under one entry of {len(value):,} bytes")
                 if used + cost > self._limit:
                     used = self._evict(int(self._limit * KEEP_SHARE) - cost)
-                # Counted first: too high a count only brings the next recount forward.
+                # Count before writing: after a crash, an overcount only causes an early recount.
                 used += cost
-                os.pwrite(tally.fileno(), used.to_bytes(8, "little"), 0)
+                os.pwrite(counter.fileno(), used.to_bytes(8, "little"), 0)
                 self._write(key, value)
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -93,18 +93,18 @@ class DiskStore:
             return None
 
     def _write(self, key: str, value: bytes) -> None:
-        # Under the lock one name is enough, so killed writers cannot pile up scraps.
-        draft = self._folder / "incoming"
+        # Under the lock one name is enough, so killed writers leave at most one partial file.
+        temporary = self._folder / "incoming"
         try:
-            with open(draft, "wb", opener=_private) as file:
+            with open(temporary, "wb", opener=_private) as file:
                 file.write(value)
-            os.replace(draft, self._path(key))
+            os.replace(temporary, self._path(key))
         except OSError:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             raise
 
-    def _evict(self, goal: int) -> int:
-        """Remove the least recently used entries until `goal` bytes remain. Returns what does."""
+    def _evict(self, target: int) -> int:
+        """Evict least recently used entries down to `target` bytes. Returns the bytes in use."""
         files = []
         with os.scandir(self._folder) as listing:
             for file in listing:
@@ -114,7 +114,7 @@ class DiskStore:
                         files.append((info.st_mtime_ns, file.path, self._cost(info.st_size)))
         used = sum(cost for _, _, cost in files)
         for _, path, cost in sorted(files):
-            if used <= goal:
+            if used <= target:
                 break
             Path(path).unlink(missing_ok=True)
             used -= cost

@@ -22,11 +22,11 @@ def store_key(group: int, key: bytes) -> str:
     return hashlib.sha256(_KEY_PREFIX + group.to_bytes(4, "little") + key).hexdigest()
 
 
-def seal(key: str, block: NDArray[np.uint8]) -> bytes:
+def encode_entry(key: str, block: NDArray[np.uint8]) -> bytes:
     return b"".join((_header(key, block.data), block.data))
 
 
-def unseal(key: str, value: bytes | None, size: int) -> NDArray[np.uint8] | None:
+def decode_entry(key: str, value: bytes | None, size: int) -> NDArray[np.uint8] | None:
     """The block, unless the entry is missing, damaged or another key's."""
     if value is None or len(value) != HEADER_BYTES + size:
         return None

@@ -21,7 +21,7 @@ class MemoryStore:
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         with self._lock:
-            for key in reversed(keys):  # a prefix's end is worth nothing without its start
+            for key in reversed(keys):  # so a prefix's end is evicted before its start
                 if key in self._entries:
                     self._entries.move_to_end(key)
             return [self._entries.get(key) for key in keys]

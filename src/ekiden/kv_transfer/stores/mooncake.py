@@ -55,11 +55,11 @@ class MooncakeStore:
         with self._lock:
             self._stop()
 
-    def _call(self, verb: str, argument: object) -> Any:
+    def _call(self, method: str, argument: object) -> Any:
         with self._lock:
             _, pipe = self._client = self._client or self._start()
             try:
-                pipe.send_bytes(msgpack.encode((verb, argument)))
+                pipe.send_bytes(msgpack.encode((method, argument)))
                 error, result = msgpack.decode(pipe.recv_bytes())
             except (OSError, EOFError):
                 self._stop()
@@ -90,7 +90,7 @@ class MooncakeStore:
 
 
 class _Client:
-    """The other process. It ends when its pipe closes, so it cannot outlive the engine."""
+    """Runs in the child process. It ends when its pipe closes, so it cannot outlive the engine."""
 
     def __init__(self, host: str, port: int, lent_bytes: int) -> None:
         self._master = (host, port)
@@ -100,11 +100,11 @@ class _Client:
     def serve(self, pipe: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                verb, argument = msgpack.decode(pipe.recv_bytes())
+                method, argument = msgpack.decode(pipe.recv_bytes())
                 signal.alarm(CALL_SECONDS)  # ends this process, whoever has the GIL
                 reply: tuple[str | None, object]
                 try:
-                    reply = (None, self._execute(verb, argument))
+                    reply = (None, self._execute(method, argument))
                 except (OSError, EkidenError) as error:
                     reply = (str(error), None)
                 signal.alarm(0)
@@ -113,18 +113,18 @@ class _Client:
         if self._store is not None:
             self._store.close()  # tells the master that the lent memory is gone
 
-    def _execute(self, verb: str, argument: Any) -> Any:
+    def _execute(self, method: str, argument: Any) -> Any:
         from ekiden.kv_transfer.transports.mooncake import load, protocol
 
         library = load("store")
-        if verb == "load":
+        if method == "load":
             return None
         store = self._store = self._store or self._connect(library, protocol())
-        if verb == "has":
+        if method == "has":
             return [_checked(code) == 1 for code in store.batch_is_exist(argument)]
-        if verb == "get":
+        if method == "get":
             return store.get_batch(argument) or [b""] * len(argument)
-        if verb == "put":
+        if method == "put":
             return _checked(store.put_batch(list(argument), list(argument.values())))
         for key in argument:
             store.remove(key, True)  # even though our own read has just leased it

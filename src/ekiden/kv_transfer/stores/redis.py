@@ -17,21 +17,21 @@ TIMEOUT_SECONDS = 10
 
 class RedisStore:
     def __init__(self, url: str) -> None:
-        place = urls.redis(url)
+        settings = urls.redis(url)
         # Every entry expires: a server with default settings would otherwise grow without end.
-        self._ttl = place.ttl_seconds
+        self._ttl = settings.ttl_seconds
         # Before version 6, the library takes any host's certificate unless told otherwise.
         secure = {"ssl": True, "ssl_check_hostname": True}
-        tls: dict[str, Any] = {} if place.tls is None else {**secure, **place.tls}
+        tls: dict[str, Any] = {} if settings.tls is None else {**secure, **settings.tls}
         self._redis: Any = Redis(
-            place.host,
-            place.port,
-            place.db,
-            username=place.username,
-            password=place.password or os.environ.get(PASSWORD_VARIABLE) or None,
+            settings.host,
+            settings.port,
+            settings.db,
+            username=settings.username,
+            password=settings.password or os.environ.get(PASSWORD_VARIABLE) or None,
             socket_timeout=TIMEOUT_SECONDS,
             socket_connect_timeout=TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 1),  # a kept connection may have outlived its server
+            retry=Retry(NoBackoff(), 1),  # a pooled connection may be stale
             protocol=2,
             **tls,
         )
@@ -49,7 +49,7 @@ class RedisStore:
         pipeline = self._redis.pipeline(transaction=False)
         for key, value in entries.items():
             pipeline.set(PREFIX + key, value, ex=self._ttl)
-        # Raised by the library, an error would quote its command, and so a piece of the cache.
+        # The library's own exception would quote the command, and so leak KV cache bytes.
         for reply in pipeline.execute(raise_on_error=False):
             if isinstance(reply, Exception):
                 raise reply

@@ -1,4 +1,4 @@
-"""The URLs of our stores. No error here repeats one, as it may hold a password."""
+"""Parses the built-in stores' URLs. No error quotes a URL, as it may hold a password."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _FORMS = {
 
 
 @dataclass(frozen=True)
-class RedisPlace:
+class RedisSettings:
     host: str
     port: int
     db: int
@@ -55,7 +55,7 @@ def check(url: str) -> None:
 
 
 def redact(text: str, url: str) -> str:
-    """Take a URL, and the password in it, out of a message that somebody else wrote."""
+    """Take a URL, and the password in it, out of a library's or plug-in's error message."""
     text = text.replace(url, f"{scheme(url)}://...")
     with suppress(ValueError):
         if password := urlsplit(url).password:
@@ -66,7 +66,7 @@ def redact(text: str, url: str) -> str:
 def memory(url: str) -> int:
     parts, settings = _split(url, "size")
     if parts.netloc or parts.path.strip("/"):
-        raise _mistake(url, "takes no host or path")
+        raise _invalid(url, "takes no host or path")
     return _size(url, settings.get("size", "2GiB"), least=1)
 
 
@@ -74,32 +74,34 @@ def disk(url: str) -> tuple[Path, int]:
     parts, settings = _split(url, "size")
     path = unquote(parts.path)
     if parts.netloc not in ("", "localhost") or not path or "\0" in path:
-        raise _mistake(url, "needs an absolute path, so three slashes")
+        raise _invalid(url, "needs an absolute path, so three slashes")
     return Path(path), _size(url, settings.get("size", "20GiB"), least=1)
 
 
-def redis(url: str) -> RedisPlace:
+def redis(url: str) -> RedisSettings:
     secure = scheme(url) == "rediss"
     files = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") if secure else ()
     parts, settings = _split(url, "ttl", *files)
     host, port = _server(url, parts, 6379)
     db, ttl = parts.path.strip("/") or "0", settings.pop("ttl", "86400")
     if not re.fullmatch(r"[0-9]{1,9}", db):
-        raise _mistake(url, "has a path that is no database number")
+        raise _invalid(url, "has a path that is no database number")
     if not re.fullmatch(r"[0-9]{1,10}", ttl) or not 0 < int(ttl) <= MAX_TTL_SECONDS:
-        raise _mistake(url, f"needs a ttl of 1 to {MAX_TTL_SECONDS} seconds")
+        raise _invalid(url, f"needs a ttl of 1 to {MAX_TTL_SECONDS} seconds")
     user, password = (unquote(text) if text else None for text in (parts.username, parts.password))
-    return RedisPlace(host, port, int(db), user, password, int(ttl), settings if secure else None)
+    return RedisSettings(
+        host, port, int(db), user, password, int(ttl), settings if secure else None
+    )
 
 
 def mooncake(url: str) -> tuple[str, int, int]:
     """The master's host and port, and the memory to lend."""
     parts, settings = _split(url, "size")
     if "@" in parts.netloc or parts.path.strip("/"):
-        raise _mistake(url, "takes no user, password or path")
+        raise _invalid(url, "takes no user, password or path")
     size = _size(url, settings.get("size", "1GiB"), least=0)
     if 0 < size < 16 * 2**20:
-        raise _mistake(url, "needs a size of 0, or at least 16MiB")
+        raise _invalid(url, "needs a size of 0, or at least 16MiB")
     return *_server(url, parts, 50051), size
 
 
@@ -107,11 +109,11 @@ def _split(url: str, *names: str) -> tuple[SplitResult, dict[str, str]]:
     try:
         parts = urlsplit(url)
     except ValueError:
-        raise _mistake(url, "cannot be read") from None
+        raise _invalid(url, "cannot be read") from None
     pairs = [pair.partition("=") for pair in parts.query.split("&") if pair]
     settings = {name: unquote(value) for name, _, value in pairs}
     if "#" in url or len(settings) < len(pairs) or not settings.keys() <= set(names):
-        raise _mistake(url, f"takes only {' and '.join(names)} after the ?, once, and no #")
+        raise _invalid(url, f"takes only {' and '.join(names)} after the ?, once, and no #")
     return parts, settings
 
 
@@ -119,17 +121,17 @@ def _server(url: str, parts: SplitResult, default_port: int) -> tuple[str, int]:
     with suppress(ValueError):
         if parts.hostname and parts.port != 0:
             return parts.hostname, parts.port or default_port
-    raise _mistake(url, "needs a host, and a port from 1 to 65535")
+    raise _invalid(url, "needs a host, and a port from 1 to 65535")
 
 
 def _size(url: str, text: str, least: int) -> int:
     size = parse_size(text)
     if not least <= size <= MAX_SIZE:
-        raise _mistake(url, f"needs a size of {least} to {MAX_SIZE} bytes")
+        raise _invalid(url, f"needs a size of {least} to {MAX_SIZE} bytes")
     return size
 
 
-def _mistake(url: str, what: str) -> EkidenError:
+def _invalid(url: str, what: str) -> EkidenError:
     name = scheme(url)
     return EkidenError(
         f"A {name} URL for --kv-store {what}. Write it like {_FORMS[name]}, "

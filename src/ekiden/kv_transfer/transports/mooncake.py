@@ -60,7 +60,7 @@ class _Mooncake:
         self._address = (
             f"{addresses.join(host, self._engine.get_rpc_port())} {secrets.token_hex(8)}"
         )
-        self._lives: dict[str, tuple[str, int]] = {}  # by address: the last start, and its number
+        self._boots: dict[str, tuple[str, int]] = {}  # by address: last boot id, restarts seen
 
     def register(self, address: int, size: int, gpu: int | None = None) -> None:
         if self._engine.register_memory(address, size):
@@ -76,7 +76,7 @@ class _Mooncake:
     def reading(
         self, peer: bytes, reads: list[Read], gpu: int | None
     ) -> Iterator[Callable[[], bool]]:
-        # One batch for each read, since the only call that does not spin sees a batch's first.
+        # One batch for each read: the only non-blocking status call checks just a batch's first.
         engine, segment = self._engine, self._segment(peer)
         batches: list[int] = []
         for local, remote, size in reads:
@@ -88,7 +88,7 @@ class _Mooncake:
         batches = [batch for batch in reversed(batches) if batch]
 
         def done() -> bool:
-            # After a failure the rest are still waited for: only that frees them.
+            # Poll the other batches even after a failure, since only polling frees them.
             nonlocal failed
             while batches and (status := engine.transfer_check_status(batches[-1])):
                 failed |= status < 0
@@ -105,11 +105,11 @@ class _Mooncake:
     def _segment(self, peer: bytes) -> str:
         """A name for the peer that Mooncake has not used for an earlier one on the same port.
 
-        It remembers each name's memory and data port for ever. Leading zeros make a new name.
+        Mooncake caches each name's memory and port for ever. Leading zeros make a new name.
         """
-        address, life = peer.decode().split()
-        last, number = self._lives.get(address, (life, 0))
-        number += life != last
-        self._lives[address] = (life, number)
+        address, boot = peer.decode().split()
+        last, number = self._boots.get(address, (boot, 0))
+        number += boot != last
+        self._boots[address] = (boot, number)
         host, _, port = address.rpartition(":")
         return f"{host}:{'0' * number}{port}"

@@ -15,19 +15,19 @@ import psutil
 from ekiden.errors import EkidenError
 from ekiden.ipc import addresses
 from ekiden.kv_transfer.base import Connector, Setup
-from ekiden.kv_transfer.regions import Pool, place
+from ekiden.kv_transfer.memory import Pool, location
 from ekiden.kv_transfer.registry import nixl_package
-from ekiden.kv_transfer.transports.staged import MAX_LANES, Read, StagedConnector
+from ekiden.kv_transfer.transports.staged import MAX_ACTIVE_PEERS, Read, StagedConnector
 
 IDLE_MICROSECONDS = 100_000  # traffic wakes the progress thread sooner
-MAX_KNOWN_PEERS = 4 * MAX_LANES
+MAX_KNOWN_PEERS = 4 * MAX_ACTIVE_PEERS
 
 log = logging.getLogger(__name__)
 
 
 def connect(setup: Setup, pools: Sequence[Pool] = ()) -> Connector:
     pools = pools or setup.pools
-    on_gpu = place(pools[0])[1] is not None
+    on_gpu = location(pools[0])[1] is not None
     if addresses.is_loopback(setup.host) and "UCX_NET_DEVICES" not in os.environ:
         os.environ["UCX_NET_DEVICES"] = _loopback_device()
         # Over tcp alone, a reader that dies can make UCX abort the process that it was reading.
@@ -60,11 +60,11 @@ class _Nixl:
         # Not the Python wrapper: it fixes the progress thread's delay at 0, which spins a core.
         self._nixl = nixl = import_module(f"{nixl_package()}._bindings")
         config = nixl.nixlAgentConfig()
-        config.useProgThread = True  # over tcp, the side that is read must make progress too
+        config.useProgThread = True  # over tcp, the engine being read must make progress too
         config.useListenThread = False
         config.pthrDelay = IDLE_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        # A new name at each start, so that nobody takes a restarted engine for the old one.
+        # A new name at each start, so that peers do not reuse a restarted engine's old metadata.
         self._agent: Any = nixl.nixlAgent(f"ekiden-{secrets.token_hex(8)}", config)
         self._agent.createBackend("UCX", {})
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ class _Nixl:
         agent, nixl, handles = self._agent, self._nixl, []
         # One request reads one kind of memory.
         requests = [(reads, gpu)] if gpu is None else [(reads[:1], None), (reads[1:], gpu)]
-        with self._known(peer) as name:
+        with self._loaded_peer(peer) as name:
             try:
                 for some, source in requests:
                     local = self._list([(at, size) for at, _, size in some], None)
@@ -103,7 +103,7 @@ class _Nixl:
         self._agent = None
 
     @contextmanager
-    def _known(self, peer: bytes) -> Iterator[bytes]:
+    def _loaded_peer(self, peer: bytes) -> Iterator[bytes]:
         """Keep a peer's metadata loaded until a read of it fails, or it is the oldest of many."""
         with self._lock:
             name = self._idle_peers.pop(peer, None)

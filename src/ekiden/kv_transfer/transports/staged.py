@@ -1,4 +1,4 @@
-"""A connector over a library that reads remote memory, but cannot take a read back.
+"""A connector over a one-sided read library, which cannot cancel a read.
 
 NIXL and Mooncake go on writing after a release, a timeout or an error, and never say when that is
 over. So they never get the address of a block. They fill a small staging buffer, which is copied
@@ -18,16 +18,16 @@ from typing import Literal, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from ekiden.kv_transfer.regions import Pool, Region, place, region
-from ekiden.kv_transfer.transports.warn_once import FailingPeers
+from ekiden.kv_transfer.memory import Pool, Region, location, region
+from ekiden.kv_transfer.transports import WarnOnce
 from ekiden.protocol.events import Settled, Transfer
 
 STAGING_BYTES = 4 * 2**20
-MAX_PIECES = 512  # in one read. Mooncake refuses more than 2,048 for a peer, and then misbehaves
-MAX_LANES = 256  # peers that are being read at once
-MAX_RETIRED = 16384  # each keeps its addresses, but gives its memory back
-SILENCE_SECONDS = 120
-BADGE_BYTES = 16
+MAX_CHUNKS = 512  # in one read. Mooncake refuses more than 2,048 for a peer, and then misbehaves
+MAX_ACTIVE_PEERS = 256  # peers that are being read at once
+MAX_RETIRED = 16384  # staging buffers; each keeps its address range, but frees its pages
+READ_TIMEOUT_SECONDS = 120
+NONCE_BYTES = 16
 
 Read = tuple[int, int, int]  # local address, remote address, bytes
 
@@ -44,44 +44,47 @@ class Library(Protocol):
     def unregister(self, address: int, size: int) -> None: ...
 
     def address(self) -> bytes:
-        """What a peer needs to read all that has been registered. No two starts share one."""
+        """What a peer needs to read the registered memory. It differs after each restart."""
 
     def reading(
         self, peer: bytes, reads: list[Read], gpu: int | None
     ) -> AbstractContextManager[Callable[[], bool]]:
         """Start the reads, and give a function that says whether all are done.
 
-        The first is of the peer's host memory. The others are of its `gpu`, if it names one.
+        The first read is the nonce, in host memory. The others are on `gpu`, if that is set.
         """
 
     def close(self) -> None: ...
 
 
-class _Endpoint(msgspec.Struct, frozen=True):
+_VERSION_1_NAMES = {"nonce": "badge", "nonce_address": "badge_address"}  # as sent to peers
+
+
+class _Endpoint(msgspec.Struct, frozen=True, rename=_VERSION_1_NAMES):
     version: Literal[1]
     peer: bytes
     pools: list[tuple[int, int, int]]  # address, blocks, bytes in a block
     gpu: int | None  # that they are on
-    # Read along with the blocks: a dead peer's port or process id may be another engine's by now.
-    badge: bytes
-    badge_address: int
+    # Read with each batch to identify the peer: another engine may reuse its port or process id.
+    nonce: bytes
+    nonce_address: int
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     remote: int
     size: int
     target: Region
 
 
-class _Staging:
+class _StagingBuffer:
     def __init__(self) -> None:
-        self.memory = mmap.mmap(-1, BADGE_BYTES + STAGING_BYTES, flags=mmap.MAP_PRIVATE)
+        self.memory = mmap.mmap(-1, NONCE_BYTES + STAGING_BYTES, flags=mmap.MAP_PRIVATE)
         self.array = np.frombuffer(self.memory, np.uint8)
         self.address: int = self.array.ctypes.data
 
 
-# For the life of the process: a late write to unmapped memory is a crash.
-_retired: list[_Staging] = []
+# Buffers of failed reads stay mapped for good: a late write to unmapped memory would crash.
+_retired: list[_StagingBuffer] = []
 
 
 class StagedConnector:
@@ -92,31 +95,31 @@ class StagedConnector:
         self._report = report
         self._library = library
         self._lock = threading.Lock()
-        self._wanted: set[int] = set()
-        self._copying: dict[int, bool] = {}  # into the pool right now; True once cancelled
-        self._lanes: dict[bytes, deque[Transfer]] = {}  # so that a frozen peer delays no other
-        self._spare: list[_Staging] = []
-        self._failing = FailingPeers()
-        self._badge = np.frombuffer(secrets.token_bytes(BADGE_BYTES), np.uint8).copy()
-        places = [(place(pool)[0], pool.shape[0], pool.shape[1]) for pool in pools]
-        _, gpu = place(pools[0])
-        for address, blocks, size in places:
+        self._active: set[int] = set()
+        self._copying: dict[int, bool] = {}  # ops being copied to the pool; True if cancelled
+        self._queues: dict[bytes, deque[Transfer]] = {}  # by peer: a frozen one delays no other
+        self._free_buffers: list[_StagingBuffer] = []
+        self._warn_once = WarnOnce(log)
+        self._nonce = np.frombuffer(secrets.token_bytes(NONCE_BYTES), np.uint8).copy()
+        extents = [(location(pool)[0], pool.shape[0], pool.shape[1]) for pool in pools]
+        _, gpu = location(pools[0])
+        for address, blocks, size in extents:
             library.register(address, blocks * size, gpu)
-        badge, badge_address = self._badge.tobytes(), self._badge.ctypes.data
-        library.register(badge_address, BADGE_BYTES)
+        nonce, nonce_address = self._nonce.tobytes(), self._nonce.ctypes.data
+        library.register(nonce_address, NONCE_BYTES)
         self.endpoint = msgspec.msgpack.encode(
-            _Endpoint(1, library.address(), places, gpu, badge, badge_address)
+            _Endpoint(1, library.address(), extents, gpu, nonce, nonce_address)
         )
 
     def start(self, transfer: Transfer) -> None:
         with self._lock:
-            if transfer.endpoint not in self._lanes and len(self._lanes) < MAX_LANES:
-                self._lanes[transfer.endpoint] = deque()
+            if transfer.endpoint not in self._queues and len(self._queues) < MAX_ACTIVE_PEERS:
+                self._queues[transfer.endpoint] = deque()
                 name = f"{self._library.name}-connector"
                 threading.Thread(None, self._run, name, (transfer.endpoint,), daemon=True).start()
-            if (lane := self._lanes.get(transfer.endpoint)) is not None:
-                self._wanted.add(transfer.op)
-                lane.append(transfer)
+            if (queue := self._queues.get(transfer.endpoint)) is not None:
+                self._active.add(transfer.op)
+                queue.append(transfer)
                 return
         self._report(Settled(transfer.op, False))
 
@@ -124,9 +127,9 @@ class StagedConnector:
         self._settle(op, False)
 
     def close(self) -> None:
-        for op in self._wanted.copy():
+        for op in self._active.copy():
             self.cancel(op)
-        if not self._lanes:  # an agent that goes with reads pending can make UCX abort its peer
+        if not self._queues:  # closing with reads pending can make UCX abort the peer
             self._library.close()
 
     def _settle(self, op: int, ok: bool) -> None:
@@ -134,31 +137,32 @@ class StagedConnector:
             if op in self._copying:
                 self._copying[op] = True
                 return
-            if op not in self._wanted:
+            if op not in self._active:
                 return
-            self._wanted.remove(op)
+            self._active.remove(op)
         self._report(Settled(op, ok))
 
     def _run(self, endpoint: bytes) -> None:
         while transfer := self._next(endpoint):
             try:
                 peer = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-                batches = list(_batches(self._pieces(transfer, peer)))
-                ok = all(self._move(transfer.op, peer, batch) for batch in batches)
+                batches = list(_batches(self._chunks(transfer, peer)))
+                ok = all(self._read_batch(transfer.op, peer, batch) for batch in batches)
             except Exception as error:
                 ok = False
-                if self._failing.is_news(endpoint):
-                    log.warning("A read over %s has failed: %s", self._library.name, error)
+                self._warn_once(
+                    endpoint, "A read over %s has failed: %s", self._library.name, error
+                )
             self._settle(transfer.op, ok)
 
     def _next(self, endpoint: bytes) -> Transfer | None:
         with self._lock:
-            if lane := self._lanes[endpoint]:
-                return lane.popleft()
-            del self._lanes[endpoint]
+            if queue := self._queues[endpoint]:
+                return queue.popleft()
+            del self._queues[endpoint]
             return None
 
-    def _pieces(self, transfer: Transfer, peer: _Endpoint) -> Iterator[_Piece]:
+    def _chunks(self, transfer: Transfer, peer: _Endpoint) -> Iterator[_Chunk]:
         for span in transfer.spans:
             pool, (base, blocks, size) = self._pools[span.group], peer.pools[span.group]
             for remote, local in zip(span.remote, span.local, strict=True):
@@ -166,10 +170,10 @@ class StagedConnector:
                     raise ValueError(f"the peer has no block {remote} of our size")
                 for start in range(0, size, STAGING_BYTES):
                     target = region(pool, local * size + start, min(STAGING_BYTES, size - start))
-                    yield _Piece(base + remote * size + start, len(target), target)
+                    yield _Chunk(base + remote * size + start, len(target), target)
 
-    def _move(self, op: int, peer: _Endpoint, batch: list[_Piece]) -> bool:
-        if op not in self._wanted:
+    def _read_batch(self, op: int, peer: _Endpoint, batch: list[_Chunk]) -> bool:
+        if op not in self._active:
             return False
         staging = self._take_staging()
         try:
@@ -179,76 +183,76 @@ class StagedConnector:
             self._retire(staging)
             raise
         try:
-            if staging.memory[:BADGE_BYTES] != peer.badge:
+            if staging.memory[:NONCE_BYTES] != peer.nonce:
                 raise ConnectionError("another process answers at the peer's address")
-            return self._deliver(op, staging, batch)
+            return self._copy_to_pool(op, staging, batch)
         finally:
-            self._spare.append(staging)
+            self._free_buffers.append(staging)
 
-    def _deliver(self, op: int, staging: _Staging, batch: list[_Piece]) -> bool:
+    def _copy_to_pool(self, op: int, staging: _StagingBuffer, batch: list[_Chunk]) -> bool:
         with self._lock:
-            if op not in self._wanted:
+            if op not in self._active:
                 return False
             self._copying[op] = False
-        offset = BADGE_BYTES
+        offset = NONCE_BYTES
         try:
-            for piece in batch:
-                piece.target[:] = staging.array[offset : offset + piece.size]
-                offset += piece.size
+            for chunk in batch:
+                chunk.target[:] = staging.array[offset : offset + chunk.size]
+                offset += chunk.size
         finally:
             with self._lock:
                 cancelled = self._copying.pop(op)
         return not cancelled
 
-    def _take_staging(self) -> _Staging:
+    def _take_staging(self) -> _StagingBuffer:
         with self._lock:
-            staging = self._spare.pop() if self._spare else None
+            staging = self._free_buffers.pop() if self._free_buffers else None
         if staging is None:
             if len(_retired) >= MAX_RETIRED:
                 raise MemoryError(f"{MAX_RETIRED:,} reads have failed. Restart this worker.")
-            staging = _Staging()
+            staging = _StagingBuffer()
             self._library.register(staging.address, staging.array.nbytes)
-        staging.array[:BADGE_BYTES] = 0
+        staging.array[:NONCE_BYTES] = 0
         return staging
 
-    def _retire(self, staging: _Staging) -> None:
+    def _retire(self, staging: _StagingBuffer) -> None:
         _retired.append(staging)
         self._library.unregister(staging.address, staging.array.nbytes)
         staging.memory.madvise(mmap.MADV_DONTNEED)
 
 
-def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
+def _batches(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
+    batch: list[_Chunk] = []
     size = 0
-    for piece in pieces:
-        if size + piece.size > STAGING_BYTES or len(batch) == MAX_PIECES:
+    for chunk in chunks:
+        if size + chunk.size > STAGING_BYTES or len(batch) == MAX_CHUNKS:
             yield batch
             batch, size = [], 0
-        batch.append(piece)
-        size += piece.size
+        batch.append(chunk)
+        size += chunk.size
     if batch:
         yield batch
 
 
-def _reads(staging: _Staging, peer: _Endpoint, batch: list[_Piece]) -> list[Read]:
-    """The badge and then the pieces, with the peer's neighbouring blocks joined into one read."""
-    reads = [(staging.address, peer.badge_address, BADGE_BYTES)]
+def _reads(staging: _StagingBuffer, peer: _Endpoint, batch: list[_Chunk]) -> list[Read]:
+    """The nonce and then the chunks, with the peer's neighbouring blocks joined into one read."""
+    reads = [(staging.address, peer.nonce_address, NONCE_BYTES)]
     # Two registered regions may touch, but one read cannot span both.
-    edges = {address for address, _, _ in peer.pools}
-    for piece in batch:
+    pool_starts = {address for address, _, _ in peer.pools}
+    for chunk in batch:
         local, remote, size = reads[-1]
-        if remote + size == piece.remote and piece.remote not in edges:
-            reads[-1] = (local, remote, size + piece.size)
+        if remote + size == chunk.remote and chunk.remote not in pool_starts:
+            reads[-1] = (local, remote, size + chunk.size)
         else:
-            reads.append((local + size, piece.remote, piece.size))
+            reads.append((local + size, chunk.remote, chunk.size))
     return reads
 
 
 def _wait(done: Callable[[], bool]) -> None:
-    """Poll ever more slowly: the libraries' own waits spin."""
+    """Poll with backoff, because the libraries' own waits are busy loops."""
     started = time.monotonic()
     while not done():
         waited = time.monotonic() - started
-        if waited > SILENCE_SECONDS:
+        if waited > READ_TIMEOUT_SECONDS:
             raise TimeoutError("the peer is silent")
         time.sleep(min(max(waited / 8, 0.0001), 0.05))

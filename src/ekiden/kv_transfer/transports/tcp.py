@@ -1,6 +1,6 @@
 """Copies blocks over plain sockets, from one engine's pools straight into another's.
 
-After the handshake, the reader sends a count and that many (group, block) pairs, and the holder
+After the handshake, the client sends a count and that many (group, block) pairs, and the server
 answers with the blocks' bytes. Shutting the socket is a real cancel: no byte lands after it.
 """
 
@@ -14,15 +14,15 @@ from contextlib import suppress
 from ekiden.backends.interface import DevicePool
 from ekiden.ipc import addresses, handshake
 from ekiden.kv_transfer.base import Setup
-from ekiden.kv_transfer.regions import Bytes, DeviceRegion, Pool, Region, region
-from ekiden.kv_transfer.transports.warn_once import FailingPeers
+from ekiden.kv_transfer.memory import Bytes, DeviceRegion, Pool, Region, region
+from ekiden.kv_transfer.transports import WarnOnce
 from ekiden.protocol.events import Settled, Transfer
 
 MAX_READERS = 1024
 MAX_IDLE_CONNECTIONS = 16
 MAX_BUFFERS_PER_CALL = 512  # under every system's IOV_MAX
 STAGING_BYTES = 4 * 2**20  # of pinned memory, for each transfer to or from a GPU
-SILENCE_SECONDS = 120  # after which the holder hangs up on a reader
+IDLE_SECONDS = 120  # after which the server disconnects a silent client
 
 _COUNT = struct.Struct("<I")
 _PAIR = struct.Struct("<II")
@@ -37,9 +37,9 @@ class TcpConnector:
         self._lock = threading.Lock()
         self._reading: dict[int, socket.socket | None] = {}  # a cancel removes the entry
         self._idle: list[tuple[bytes, socket.socket]] = []
-        self._strangers: list[socket.socket] = []
+        self._unauthenticated: list[socket.socket] = []
         self._served: set[socket.socket] = set()
-        self._unreachable = FailingPeers()
+        self._warn_once = WarnOnce(log)
         self._closed = False
         self._listener = addresses.listen(setup.host, port)
         port = self._listener.getsockname()[1]
@@ -67,28 +67,29 @@ class TcpConnector:
             self._idle.clear()
         self._listener.close()
 
-    # The reader
+    # The client, which reads a peer's blocks
 
     def _read(self, transfer: Transfer) -> None:
         ok = False
         try:
-            # A kept connection may have outlived its peer, so its failure proves nothing.
-            kept = self._take_idle(transfer.endpoint)
-            ok = (kept is not None and self._try(transfer, kept)) or self._try(transfer, None)
+            # A pooled connection may be stale, so retry once on a new one.
+            pooled = self._take_idle(transfer.endpoint)
+            ok = pooled is not None and self._try_read(transfer, pooled)
+            ok = ok or self._try_read(transfer, None)
         finally:
             with self._lock:
                 self._reading.pop(transfer.op, None)
             self._setup.report(Settled(transfer.op, ok))
 
-    def _try(self, transfer: Transfer, sock: socket.socket | None) -> bool:
+    def _try_read(self, transfer: Transfer, sock: socket.socket | None) -> bool:
         ok, fresh = False, sock is None
         with suppress(OSError, ValueError, OverflowError, struct.error):
             if sock is None:
-                self._watch(transfer.op, None)
-                sock = self._dial(transfer.endpoint)
-            self._watch(transfer.op, sock)
+                self._track(transfer.op, None)
+                sock = self._connect(transfer.endpoint)
+            self._track(transfer.op, sock)
             if fresh:
-                self._shake_hands(sock, dialled=True)
+                self._handshake(sock, dialled=True)
             pairs = [_PAIR.pack(span.group, b) for span in transfer.spans for b in span.remote]
             sock.sendall(_COUNT.pack(len(pairs)) + b"".join(pairs))
             targets = self._regions((span.group, b) for span in transfer.spans for b in span.local)
@@ -105,21 +106,21 @@ class TcpConnector:
             sock.close()
         return ok
 
-    def _dial(self, endpoint: bytes) -> socket.socket:
+    def _connect(self, endpoint: bytes) -> socket.socket:
         host, port = addresses.split(endpoint.decode())
         try:
             return socket.create_connection((host, port), handshake.TIMEOUT_SECONDS)
         except OSError as error:
-            if self._unreachable.is_news(endpoint):
-                log.warning(
-                    "Cannot reach a prefiller's tcp connector at %s: %s. If the prefiller is up, "
-                    "open that port to this host, and fix its number with --engine-port.",
-                    addresses.join(host, port),
-                    error.strerror or error,
-                )
+            self._warn_once(
+                endpoint,
+                "Cannot reach a prefiller's tcp connector at %s: %s. If the prefiller is up, "
+                "open that port to this host, and fix its number with --engine-port.",
+                addresses.join(host, port),
+                error.strerror or error,
+            )
             raise
 
-    def _watch(self, op: int, sock: socket.socket | None) -> None:
+    def _track(self, op: int, sock: socket.socket | None) -> None:
         with self._lock:
             if op not in self._reading:
                 raise ConnectionAbortedError
@@ -132,7 +133,7 @@ class TcpConnector:
                     return self._idle.pop(index)[1]
         return None
 
-    # The holder
+    # The server, which sends our blocks
 
     def _accept(self) -> None:
         while not self._closed:
@@ -146,20 +147,20 @@ class TcpConnector:
                     sock.close()
                     continue
                 self._served.add(sock)
-                self._strangers.append(sock)
-                if len(self._strangers) > handshake.MAX_STRANGERS:
-                    _shut(self._strangers.pop(0))
+                self._unauthenticated.append(sock)
+                if len(self._unauthenticated) > handshake.MAX_STRANGERS:
+                    _shut(self._unauthenticated.pop(0))
             _spawn(self._serve, sock)
 
     def _serve(self, sock: socket.socket) -> None:
         with suppress(OSError, ValueError):
             try:
-                self._shake_hands(sock, dialled=False)
+                self._handshake(sock, dialled=False)
             finally:
                 with self._lock, suppress(ValueError):
-                    self._strangers.remove(sock)
+                    self._unauthenticated.remove(sock)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
+                sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", IDLE_SECONDS, 0))
             while True:
                 (count,) = _COUNT.unpack(_receive(sock, _COUNT.size))
                 if count > sum(pool.shape[0] for pool in self._pools):
@@ -170,9 +171,9 @@ class TcpConnector:
             self._served.discard(sock)
         sock.close()
 
-    # Both
+    # Both sides
 
-    def _shake_hands(self, sock: socket.socket, dialled: bool) -> None:
+    def _handshake(self, sock: socket.socket, dialled: bool) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(handshake.TIMEOUT_SECONDS)
         proof = handshake.Handshake(self._setup.cluster_key, b"blocks", dialled)
@@ -200,7 +201,7 @@ class TcpConnector:
 
 
 def _send(sock: socket.socket, regions: list[Region]) -> None:
-    _move(_in_host_memory(regions), sock.sendmsg)
+    _vectored_io(_in_host_memory(regions), sock.sendmsg)
     for pool, start, pinned in _staged(regions):
         pool.read(start, pinned)
         sock.sendall(pinned.data)
@@ -214,12 +215,12 @@ def _receive_into(sock: socket.socket, regions: list[Region]) -> None:
 
 
 def _in_host_memory(regions: list[Region]) -> list[memoryview]:
-    """All of them or none, since an engine's pools lie together."""
+    """The regions in host memory: all or none, since an engine's pools are on one device."""
     return [run.data for run in regions if not isinstance(run, DeviceRegion)]
 
 
 def _staged(regions: list[Region]) -> Iterator[tuple[DevicePool, int, Bytes]]:
-    """Cut those on a GPU into pieces, each with pinned memory of its size."""
+    """Split the regions on a GPU into chunks, each with a pinned staging buffer."""
     for run in regions:
         if isinstance(run, DeviceRegion):
             pinned = run.pool.buffer(min(run.size, STAGING_BYTES))
@@ -227,7 +228,7 @@ def _staged(regions: list[Region]) -> Iterator[tuple[DevicePool, int, Bytes]]:
                 yield run.pool, run.start + done, pinned[: run.size - done]
 
 
-def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
+def _vectored_io(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> None:
     index = 0
     while index < len(views):
         count = call(views[index : index + MAX_BUFFERS_PER_CALL])
@@ -241,7 +242,7 @@ def _move(views: list[memoryview], call: Callable[[list[memoryview]], int]) -> N
 
 
 def _fill(sock: socket.socket, views: list[memoryview]) -> None:
-    _move(views, lambda some: sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
+    _vectored_io(views, lambda some: sock.recvmsg_into(some, 0, socket.MSG_WAITALL)[0])
 
 
 def _receive(sock: socket.socket, count: int) -> bytes:
