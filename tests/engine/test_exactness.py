@@ -42,10 +42,10 @@ class RealRig(CoreHarness):
             name: make_runner(folder, threads=threads, **options)
             for name, threads in (("P", 2), ("D", 1))
         }
-        super().__init__(self.runners["D"].layout)
+        super().__init__(self.runners["D"].spec.layout)
 
     def start(self, name, **settings):
-        vocab_size = self.runners[name].vocab_size
+        vocab_size = self.runners[name].spec.vocab_size
         return super().start(name, **{"blocks": 96} | settings, vocab_size=vocab_size)
 
     def make_model(self, config):

@@ -26,9 +26,8 @@ from ekiden.protocol.messages import TEXT_FILES, ModelFiles
 from ekiden.protocol.status import EngineInfo
 from ekiden.structured_output.mask_worker import MaskWorker
 
-SPECULATION_ROWS = (
-    12  # beyond about this many, a row costs as much as an accepted draft token saves
-)
+# Beyond about this many tokens in a step, a row costs as much as an accepted draft token saves.
+SPECULATION_ROWS = 12
 
 
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
@@ -39,9 +38,9 @@ def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
 
 
 async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched], None]) -> None:
-    options, loop = launch.options, asyncio.get_running_loop()
+    options, spec, loop = launch.options, runner.spec, asyncio.get_running_loop()
     budget = options.cache.kv_cache_memory_bytes or runner.spare_bytes(launch.gpu_bytes)
-    pool_blocks = size_pools(runner.layout, budget, runner.max_model_len)
+    pool_blocks = size_pools(spec.layout, budget, spec.max_model_len)
     pools = runner.allocate(pool_blocks)
     runner.warm_up()
     listener = addresses.listen(options.network.host, options.network.engine_port or 0)
@@ -63,11 +62,11 @@ async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched
         cluster_key=launch.cluster_key,
         endpoints=dispatcher.endpoints,
         stores=dispatcher.stores,
-        fingerprint=runner.fingerprint,
-        layout=runner.layout,
+        fingerprint=spec.fingerprint,
+        layout=spec.layout,
         pool_blocks=tuple(pool_blocks),
-        vocab_size=runner.vocab_size,
-        max_model_len=runner.max_model_len,
+        vocab_size=spec.vocab_size,
+        max_model_len=spec.max_model_len,
         max_num_seqs=options.scheduler.max_num_seqs,
         max_num_batched_tokens=options.scheduler.max_num_batched_tokens
         or runner.default_batched_tokens,
