@@ -62,7 +62,7 @@ def multiply(seed):
     for _ in range(ROUNDS):
         a, b, c = v.fma(a, 0.5, 1.0), v.fma(b, 0.5, 1.0), v.fma(c, 0.5, 1.0)
         d, e, f = v.fma(d, 0.5, 1.0), v.fma(e, 0.5, 1.0), v.fma(f, 0.5, 1.0)
-    return v.total(a + b + c + d + e + f)
+    return v.reduce_sum(a + b + c + d + e + f)
 
 
 def timed(work: Callable[[], object]) -> float:
