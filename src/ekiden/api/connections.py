@@ -17,6 +17,10 @@ from ekiden.api.errors import ErrorResponse
 from ekiden.api.listener import BACKLOG
 from ekiden.frontend.fields import limits
 
+# An ASGI extension. Its "write" takes a stream's next chunk, or returns False if that must go
+# through `send`. It spares each token the coroutines of every middleware.
+WRITE_NOWAIT = "ekiden.write_nowait"
+
 _SPARE_FILES = 256  # for worker links and restarts, grammar sandboxes and 429 replies
 _MAX_LINGERING = 64
 _GRACE_SECONDS = 0.5  # ample for a client to send its request, or to read a 429
@@ -107,15 +111,15 @@ class _Connection(H11Protocol):
         """
         transport, flow, batcher, chunked = self.transport, self.flow, self.pool.batcher, False
 
+        def write_nowait(body: bytes) -> bool:
+            if not chunked or not body or flow.write_paused:
+                return False
+            batcher.write(transport, b"%x\r\n%b\r\n" % (len(body), body))
+            return True
+
         async def send_chunk(message: Message) -> None:
             nonlocal chunked
-            if (
-                chunked
-                and message.get("more_body")
-                and (body := message.get("body"))
-                and not flow.write_paused
-            ):
-                batcher.write(transport, b"%x\r\n%b\r\n" % (len(body), body))
+            if message.get("more_body") and write_nowait(message.get("body", b"")):
                 return
             batcher.flush()
             await send(message)
@@ -124,6 +128,7 @@ class _Connection(H11Protocol):
             elif not message.get("more_body"):
                 chunked = False
 
+        scope.setdefault("extensions", {})[WRITE_NOWAIT] = {"write": write_nowait}
         try:
             await self.config.loaded_app(scope, receive, send_chunk)
         finally:

@@ -9,6 +9,8 @@ from ekiden.frontend.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the bytes of a character until all of them have come."""
 
+    __slots__ = ("_pending", "_skipped", "_tokenizer")
+
     def __init__(
         self, tokenizer: Tokenizer, skip_special_tokens: bool, markers: Sequence[str] = ()
     ) -> None:

@@ -255,6 +255,8 @@ class EngineClient:
 class OutputQueue:
     """The results of one `submit`, waiting for their one reader."""
 
+    __slots__ = ("_failure", "_loop", "_open", "_paused", "_post", "_unread", "_waiter")
+
     def __init__(self, requests: Sequence[Request], post: Callable[[RouterEvent], None]) -> None:
         self._post = post
         self._open = {request.id: _choices(request) for request in requests}

@@ -48,6 +48,19 @@ class Delta:
 class ChoiceState:
     """One choice. It goes token by token, so the way outputs were batched changes nothing."""
 
+    __slots__ = (
+        "_detokenizer",
+        "_num_characters",
+        "_num_tokens",
+        "_params",
+        "_started",
+        "_stops",
+        "_text_only",
+        "_tool_parser",
+        "finished",
+        "index",
+    )
+
     def __init__(self, tokenizer: Tokenizer, job: ProcessedRequest, index: int) -> None:
         self.index = index
         self._params = params = job.params
