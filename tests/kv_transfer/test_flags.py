@@ -40,7 +40,11 @@ def config(value):
         (["--kv-store", "redis://:hunter2@host:70000"], "a port from"),
         (["--kv-store", "redis://:hunter2@host/first"], "database number"),
         (["--kv-store", "redis://:hunter2@host?ttl=0"], "needs a ttl"),
-        (["--kv-store", "redis://:hunter2@host?ttl=0", "--ray-address", "auto"], "needs a ttl"),
+        pytest.param(
+            ["--kv-store", "redis://:hunter2@host?ttl=0", "--ray-address", "auto"],
+            "needs a ttl",
+            marks=pytest.mark.slow,
+        ),
         (["--kv-store", "memory://", "--no-enable-prefix-caching"], "keeps prefixes"),
         (["--kv-transfer-config", "{'a': 1}"], "not valid JSON"),
         (["--kv-transfer-config", "[" * 100_000], "not valid JSON"),
