@@ -1,1 +1,4 @@
-"""The routes, their wire formats and the pages. `LLM` uses none of this."""
+"""HTTP only: routes, wire formats and pages. `LLM` uses none of this.
+
+`app` lists the routes. To follow a request, start at `openai.chat.create_chat_completion`.
+"""

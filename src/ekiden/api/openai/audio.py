@@ -1,12 +1,9 @@
 """`/v1/audio/speech`, and chat with `modalities: ["text", "audio"]`."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from ekiden.api.endpoint import Exchange, check_model, json_response
 from ekiden.api.openai.replies import ChatAudio, SpeechDelta, SpeechDone, SpeechUsage
@@ -16,11 +13,10 @@ from ekiden.errors import EkidenError, InvalidRequestError
 from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.output_processor import Delta
 from ekiden.frontend.validation import convert, invalid_value, without_nulls
-from ekiden.sampling_params import SamplingParams
 from ekiden.speech.encoding import FORMATS
 from ekiden.speech.messages import Style
 from ekiden.speech.service import Recording, Speech, Voicing
-from ekiden.speech.spoken_answer import Audio, SpokenAnswer
+from ekiden.speech.synthesis import Audio, SpokenAnswer, speak_text
 
 if TYPE_CHECKING:
     from ekiden.api.openai.chat import ChatReplyBuilder
@@ -38,13 +34,13 @@ async def create_speech(exchange: Exchange) -> None:
         check_model(body["model"], llm)
     request = convert(body, SpeechRequest)
     voicing = _read_voicing(request, speech)
+    speak = partial(speak_text, llm, speech, request.input, voicing)
     if request.stream_format == "audio":
-        audio = StreamingBody(exchange.send, voicing.format.media_type)
-        await _speak(llm, speech, request.input, voicing, lambda r: _send_audio(audio, r))
+        await speak(partial(_send_audio, StreamingBody(exchange.send, voicing.format.media_type)))
     else:
-        events = exchange.events
-        usage = await _speak(llm, speech, request.input, voicing, lambda r: _send_events(events, r))
-        await events.write(sse_event(SpeechDone(usage)), last=True)
+        read, written = await speak(partial(_send_events, exchange.events))
+        done = SpeechDone(SpeechUsage(read, written, read + written))
+        await exchange.events.write(sse_event(done), last=True)
 
 
 def plan_spoken_answer(llm: AsyncLLM, request: ChatCompletionRequest) -> SpokenAnswer:
@@ -83,33 +79,6 @@ def _read_voicing(request: SpeechRequest, speech: Speech) -> Voicing:
         raise invalid_value("speed", request.speed, "1 for a model that writes codec tokens")
     style = Style(speech.read_voice("voice", request.voice), request.seed, request.speed)
     return Voicing(style, FORMATS[request.response_format])
-
-
-async def _speak(
-    llm: AsyncLLM,
-    speech: Speech,
-    text: str,
-    voicing: Voicing,
-    deliver: Callable[[Recording], Awaitable[None]],
-) -> SpeechUsage:
-    """A voice reads the text itself. With a codec, the model first writes it as codec tokens."""
-    if (codec := speech.stage.pipeline.codec) is None:
-        async with speech.say(text, voicing) as recording:
-            await deliver(recording)
-        read, written = len(llm.tokenizer.encode(text, False)), 0
-    else:
-        params = SamplingParams(seed=voicing.style.seed, **msgspec.structs.asdict(codec.sampling))
-        prompt = codec.prompt_for(text, voicing.style.voice)
-        try:
-            processed = llm.input_processor().prepare(prompt, params)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(str(error), "input") from None
-        speech.check_room(voicing)
-        with closing(await llm.submit([processed])) as outputs:
-            async with speech.follow(outputs, voicing) as recording:
-                await deliver(recording)
-        read, written = len(processed.request.prompt), outputs.completion_tokens
-    return SpeechUsage(read, written, read + written)
 
 
 async def _send_events(events: StreamingBody, recording: Recording) -> None:

@@ -27,7 +27,7 @@ from ekiden.frontend.input_processor import InputProcessor, ProcessedRequest
 from ekiden.frontend.output_processor import Delta
 from ekiden.frontend.tool_parser import CallPart
 from ekiden.speech.service import Speech
-from ekiden.speech.spoken_answer import SpokenAnswer
+from ekiden.speech.synthesis import SpokenAnswer
 
 Choice = TypeVar("Choice", replies.ChatChoice, replies.ChatChunkChoice)
 

@@ -1,14 +1,19 @@
-"""A chat answer that is spoken as the model writes it, in no API's format."""
+"""Speaks a given text, or a chat answer as the model writes it. No API's format is here."""
 
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+
+from msgspec.structs import asdict
 
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend import limits
+from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.output_processor import Delta, OutputProcessor
-from ekiden.speech.service import Speech, Voicing
+from ekiden.sampling_params import SamplingParams
+from ekiden.speech.service import Recording, Speech, Voicing
 
 # Whole 16-bit samples and no base64 padding, so that the pieces decode both apart and joined.
 _PIECE_ALIGNMENT_BYTES = 6
@@ -24,6 +29,36 @@ class Audio:
     expires_at: int | None = None  # until this Unix time, a later turn may name it by `id`
 
 
+async def speak_text(
+    llm: AsyncLLM,
+    speech: Speech,
+    text: str,
+    voicing: Voicing,
+    deliver: Callable[[Recording], Awaitable[None]],
+) -> tuple[int, int]:
+    """Return the numbers of input and output tokens.
+
+    A voice reads the text itself. With a codec, the model first writes it as codec tokens.
+    """
+    if (codec := speech.stage.pipeline.codec) is None:
+        async with speech.say(text, voicing) as recording:
+            await deliver(recording)
+        read, written = len(llm.tokenizer.encode(text, False)), 0
+    else:
+        params = SamplingParams(seed=voicing.style.seed, **asdict(codec.sampling))
+        prompt = codec.prompt_for(text, voicing.style.voice)
+        try:
+            processed = llm.input_processor().prepare(prompt, params)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error), "input") from None
+        speech.check_room(voicing)
+        with closing(await llm.submit([processed])) as outputs:
+            async with speech.follow(outputs, voicing) as recording:
+                await deliver(recording)
+        read, written = len(processed.request.prompt), outputs.completion_tokens
+    return read, written
+
+
 class SpokenAnswer:
     def __init__(self, speech: Speech, voicing: Voicing) -> None:
         self._speech = speech
@@ -34,7 +69,7 @@ class SpokenAnswer:
     def stop_token_ids(self) -> Sequence[int] | None:
         """The default for a model that writes codec tokens."""
         codec = self._speech.stage.pipeline.codec
-        return codec.sampling.stop_token_ids or None if codec else None
+        return (codec.sampling.stop_token_ids or None) if codec else None
 
     def check_room(self) -> None:
         self._speech.check_room(self._voicing)
