@@ -11,6 +11,7 @@ import pytest
 
 import ekiden
 from ekiden import LLM, EkidenError, SamplingParams, StructuredOutputsParams
+from tests.support import tiny_models
 from tests.support.servers import is_alive, wait_for
 
 PROMPT = "The capital of France is"
@@ -43,6 +44,7 @@ def llm():
         llm.generate(PROMPT)
 
 
+@pytest.mark.slow
 def test_structured_outputs_work_and_a_bad_one_is_named(llm):
     def params(**form):
         return SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(**form))
@@ -53,6 +55,7 @@ def test_structured_outputs_work_and_a_bad_one_is_named(llm):
         llm.generate([PROMPT] * 2, [GREEDY, params(json={"type": "nothing"})])
 
 
+@pytest.mark.slow
 def test_results_equal_the_servers(llm, lone):
     fields = {"n": 2, "seed": 3, "temperature": 0.8, "max_tokens": 5, "logprobs": 2, "stop": "."}
     (result,) = llm.generate([PROMPT], SamplingParams(**fields, prompt_logprobs=0))
@@ -64,12 +67,13 @@ def test_results_equal_the_servers(llm, lone):
             choice["finish_reason"],
         )
         tokens = result.prompt_token_ids + output.token_ids
-        scores = zip(tokens, result.prompt_logprobs + output.logprobs, strict=True)
-        values = [score and score[token].logprob for token, score in scores]
+        logprobs = zip(tokens, result.prompt_logprobs + output.logprobs, strict=True)
+        values = [entry and entry[token].logprob for token, entry in logprobs]
         assert values == choice["logprobs"]["token_logprobs"]
         assert {1, 2} <= {entry.rank for entry in output.logprobs[0].values()}
 
 
+@pytest.mark.slow
 def test_chat_takes_one_conversation_or_several(llm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     params = SamplingParams(temperature=0, max_tokens=10)
@@ -77,6 +81,7 @@ def test_chat_takes_one_conversation_or_several(llm):
     assert ["Paris" in result.outputs[0].text for result in results] == [True] * 3
 
 
+@pytest.mark.slow
 def test_every_form_of_prompt_gives_the_same_answer(llm):
     (first,) = llm.generate(PROMPT, GREEDY)
     ids = first.prompt_token_ids
@@ -86,6 +91,7 @@ def test_every_form_of_prompt_gives_the_same_answer(llm):
     assert llm.generate([]) == []
 
 
+@pytest.mark.slow
 def test_more_prompts_than_the_queue_holds_come_back_in_order_with_a_bar(llm, capsys):
     lengths = [3, 1, 2] * 3
     params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in lengths]
@@ -99,6 +105,7 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order_with_a_bar(llm, ca
     assert "9/9" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_keyboard_interrupt_aborts_the_requests(llm):
     endless = SamplingParams(max_tokens=2500, ignore_eos=True)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
@@ -111,7 +118,8 @@ def test_a_keyboard_interrupt_aborts_the_requests(llm):
     assert len(llm.generate(PROMPT, GREEDY)[0].outputs[0].token_ids) == 4  # the queue has room
 
 
-def test_mistakes_are_named(llm):
+def test_mistakes_are_named(tiny_llm):
+    llm = tiny_llm
     with pytest.raises(EkidenError, match=r"Prompt 1: .*token id 99999"):
         llm.generate(["fine", [99999]])
     with pytest.raises(EkidenError, match="one for each of the 2 prompts"):
@@ -126,6 +134,7 @@ def test_mistakes_are_named(llm):
         LLM(prefil=1)
 
 
+@pytest.mark.slow
 def test_a_careless_script_works_and_leaves_no_process(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
@@ -140,3 +149,22 @@ def test_every_public_name_exists_but_none_is_imported_early():
     assert all(getattr(ekiden, name) for name in ekiden.__all__)
     code = "import sys, ekiden; print([m for m in sys.modules if m.startswith('ekiden.')])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.fixture(scope="module")
+def tiny_llm():
+    with LLM(tiny_models.cached("llama"), threads=1, kv_cache_memory_bytes="4M") as llm:
+        yield llm
+
+
+def test_chat_renders_the_checkpoints_template(tiny_llm):
+    (result,) = tiny_llm.chat(
+        [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], GREEDY
+    )
+    assert result.prompt.endswith("user\nHi<|im_end|>\n<|im_start|>assistant\n")
+    assert result.outputs == tiny_llm.generate(result.prompt_token_ids, GREEDY)[0].outputs
+
+
+def test_a_bad_message_is_named_as_over_http(tiny_llm):
+    with pytest.raises(EkidenError, match=r"Prompt 1: messages\[0\]\.content is required"):
+        tiny_llm.chat([[{"role": "user", "content": "Hi"}], [{"role": "user"}]])

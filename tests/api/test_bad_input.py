@@ -57,7 +57,21 @@ BAD_ANYWHERE = {
 }
 BAD = {
     COMPLETE: {
-        "prompt": [None, "", [], [[]], 7, [1, "a"], [True], [1.5], [-1], [49152], [2**70], HALF],
+        "prompt": [
+            None,
+            "",
+            [],
+            [[]],
+            7,
+            [1, "a"],
+            [True],
+            [1.5],
+            [-1],
+            [49152],
+            [2**70],
+            HALF,
+            [[HALF]],
+        ],
         "logprobs": [limits.MAX_LOGPROBS + 1, True],
     },
     CHAT: {
@@ -69,7 +83,7 @@ BAD = {
 }
 
 
-def refusal(server, path, body, status=400):
+def error_of(server, path, body, status=400):
     content = json.dumps(body) if isinstance(body, dict) else body
     response = server.http.post(path, content=content)
     assert response.status_code == status, response.text
@@ -82,9 +96,9 @@ def refusal(server, path, body, status=400):
 @pytest.mark.parametrize(
     ("path", "field"), [(path, field) for path in VALID for field in BAD_ANYWHERE | BAD[path]]
 )
-def test_a_bad_field_is_named(lone, path, field):
+def test_a_bad_field_is_named(tiny, path, field):
     for value in (BAD_ANYWHERE | BAD[path])[field]:
-        assert refusal(lone, path, VALID[path] | {field: value})["param"] == field, value
+        assert error_of(tiny, path, VALID[path] | {field: value})["param"] == field, value
 
 
 @pytest.mark.parametrize(
@@ -99,8 +113,8 @@ def test_a_bad_field_is_named(lone, path, field):
         ({"role": "assistant", "tool_calls": [{"id": "1"}]}, ".tool_calls[0].function"),
     ],
 )
-def test_a_bad_message_is_named(lone, message, param):
-    assert refusal(lone, CHAT, {"messages": [message]})["param"] == f"messages[0]{param}"
+def test_a_bad_message_is_named(tiny, message, param):
+    assert error_of(tiny, CHAT, {"messages": [message]})["param"] == f"messages[0]{param}"
 
 
 @pytest.mark.parametrize(
@@ -108,6 +122,8 @@ def test_a_bad_message_is_named(lone, message, param):
     [
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+        ({"tools": [{"function": {"name": "f\n"}}]}, "tools[0].function.name"),
+        ({"structured_outputs": {"regexp": "a"}}, "structured_outputs"),
         (
             {"tools": [{"function": {"name": "f", "parameters": []}}]},
             "tools[0].function.parameters",
@@ -122,8 +138,8 @@ def test_a_bad_message_is_named(lone, message, param):
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
     ],
 )
-def test_a_bad_tool_or_form_is_named(lone, fields, param):
-    assert refusal(lone, CHAT, VALID[CHAT] | fields)["param"] == param
+def test_a_bad_tool_or_form_is_named(tiny, fields, param):
+    assert error_of(tiny, CHAT, VALID[CHAT] | fields)["param"] == param
 
 
 @pytest.mark.parametrize(
@@ -140,51 +156,51 @@ def test_a_bad_tool_or_form_is_named(lone, fields, param):
     ],
     ids=lambda value: str(value[:16]),
 )
-def test_a_malformed_body_is_explained(lone, body, complaint):
-    assert complaint in refusal(lone, COMPLETE, body)["message"]
+def test_a_malformed_body_is_explained(tiny, body, complaint):
+    assert complaint in error_of(tiny, COMPLETE, body)["message"]
 
 
-def test_input_right_at_the_limits_is_served(lone):
+def test_input_right_at_the_limits_is_served(tiny):
     nested = json.loads("[" * 63 + "]" * 63)
     stops = ["x" * limits.MAX_STOP_CHARACTERS] * limits.MAX_STOP_STRINGS
-    reply = lone.complete([49151], max_tokens=1, x=nested, stop=stops, seed=-(2**63), logprobs=20)
+    reply = tiny.complete([49151], max_tokens=1, x=nested, stop=stops, seed=-(2**63), logprobs=20)
     assert len(reply["choices"][0]["logprobs"]["top_logprobs"][0]) == 20
 
 
-def test_brackets_in_strings_count_towards_no_limit(lone):
-    assert lone.complete("Hi", max_tokens=1, x='"[{' * limits.MAX_JSON_CONTAINERS)["choices"]
+def test_brackets_in_strings_count_towards_no_limit(tiny):
+    assert tiny.complete("Hi", max_tokens=1, x='"[{' * limits.MAX_JSON_CONTAINERS)["choices"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_an_oversized_body_is_refused(lone, chunked):
+def test_an_oversized_body_is_refused(tiny, chunked):
     parts = [b" " * 2**16] * (limits.MAX_BODY_BYTES // 2**16) + [b"{}"]
-    error = refusal(lone, COMPLETE, iter(parts) if chunked else b"".join(parts), 413)
+    error = error_of(tiny, COMPLETE, iter(parts) if chunked else b"".join(parts), 413)
     assert "4 MiB" in error["message"]
 
 
-def test_oversized_headers_are_cut_off(lone):
+def test_oversized_headers_are_cut_off(tiny):
     with suppress(httpx.TransportError):  # the refusal may be lost as the connection is reset
-        assert lone.http.get("/health", headers={"Padding": "x" * 2**20}).status_code == 400
-    assert lone.http.get("/health").status_code == 200
+        assert tiny.http.get("/health", headers={"Padding": "x" * 2**20}).status_code == 400
+    assert tiny.http.get("/health").status_code == 200
 
 
-def test_an_offer_to_upgrade_to_http2_does_not_lose_the_body(lone):
+def test_an_offer_to_upgrade_to_http2_does_not_lose_the_body(tiny):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
-    assert lone.http.post(COMPLETE, json=VALID[COMPLETE], headers=offer).status_code == 200
+    assert tiny.http.post(COMPLETE, json=VALID[COMPLETE], headers=offer).status_code == 200
 
 
-def test_requests_that_multiply_into_too_much_are_refused(lone):
-    assert refusal(lone, COMPLETE, {"prompt": ["a"] * 257})["param"] == "prompt"
-    assert refusal(lone, COMPLETE, {"prompt": ["a"] * 9, "n": 128})["param"] == "n"
+def test_requests_that_multiply_into_too_much_are_refused(tiny):
+    assert error_of(tiny, COMPLETE, {"prompt": ["a"] * 257})["param"] == "prompt"
+    assert error_of(tiny, COMPLETE, {"prompt": ["a"] * 9, "n": 128})["param"] == "n"
     echo = {"prompt": [5] * 4000, "n": 100, "echo": True, "logprobs": 5}
-    assert refusal(lone, COMPLETE, echo)["param"] == "echo"
+    assert error_of(tiny, COMPLETE, echo)["param"] == "echo"
     scored = {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 391}
-    assert "lower max_tokens to 390" in refusal(lone, COMPLETE, scored)["message"]
+    assert "lower max_tokens to 390" in error_of(tiny, COMPLETE, scored)["message"]
 
 
-def test_too_long_for_the_model_and_for_the_pool_are_told_apart(guarded):
+def test_too_long_for_the_model_and_for_the_kv_cache_are_told_apart(guarded):
     def message(prompt, max_tokens=1):
-        return refusal(guarded, COMPLETE, {"prompt": prompt, "max_tokens": max_tokens})["message"]
+        return error_of(guarded, COMPLETE, {"prompt": prompt, "max_tokens": max_tokens})["message"]
 
     assert "8,192 tokens, but the model's context holds 8,192" in message([5] * 8192)
     assert "context of 8,192" in message("word " * 800_000)
@@ -192,23 +208,30 @@ def test_too_long_for_the_model_and_for_the_pool_are_told_apart(guarded):
     assert "--kv-cache-memory-bytes" in message([5] * 10, max_tokens=2000)
 
 
-def test_unknown_routes_and_methods_get_openais_shape(lone):
-    assert "/v1/chat/completions" in refusal(lone, "/chat/completions", {}, 404)["message"]
-    assert refusal(lone, "/v1/models", {}, 405)["type"] == "invalid_request_error"
+def test_unknown_routes_and_methods_get_openais_shape(tiny):
+    assert "/v1/chat/completions" in error_of(tiny, "/chat/completions", {}, 404)["message"]
+    assert error_of(tiny, "/v1/models", {}, 405)["type"] == "invalid_request_error"
 
 
-def test_random_fields_never_cause_a_server_error_or_disturb_a_stream(split):
+def test_random_fields_never_cause_a_server_error_or_disturb_a_stream(tiny_split):
     rng, statuses = random.Random(0), set()
     odd = [None, True, False, 0, 1, -1, 1e-300, 1e300, "", HALF, "\0", [], {}, [[]], {HALF: HALF}]
     names = [*BAD_ANYWHERE, *BAD[COMPLETE], *BAD[CHAT], "chat_template_kwargs", HALF]
     names = [name for name in names if not name.startswith("max_")]  # keeps the answers short
-    request = {"model": split.model, "prompt": "Once upon a time", "seed": 1, "max_tokens": 24}
-    bystander = split.client.completions.create(**request, stream=True)
+    request = {"model": tiny_split.model, "prompt": "Once upon a time", "seed": 1, "max_tokens": 24}
+    bystander = tiny_split.client.completions.create(**request, stream=True)
     for _ in range(120):
         path = rng.choice([COMPLETE, CHAT])
         body = VALID[path] | {name: rng.choice(odd) for name in rng.sample(names, 2)}
-        statuses.add(split.http.post(path, content=json.dumps(body)).status_code)
+        statuses.add(tiny_split.http.post(path, content=json.dumps(body)).status_code)
     assert {200, 400} <= statuses <= {200, 400, 404}
     text = "".join(chunk.choices[0].text for chunk in bystander)
-    assert text == split.client.completions.create(**request).choices[0].text
-    split.wait_idle()
+    assert text == tiny_split.client.completions.create(**request).choices[0].text
+    tiny_split.wait_idle()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_body_may_be_in_any_of_jsons_encodings(tiny, encoding):
+    body = json.dumps({"prompt": "駅伝", "echo": True, "max_tokens": 0}, ensure_ascii=False)
+    reply = tiny.http.post(COMPLETE, content=body.encode(encoding)).json()
+    assert reply["choices"][0]["text"] == "駅伝"

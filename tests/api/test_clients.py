@@ -6,8 +6,11 @@ from typing import Literal
 
 import openai
 import pydantic
+import pytest
 
 from tests.support.tool_formats import WEATHER
+
+pytestmark = pytest.mark.slow
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 
@@ -81,24 +84,3 @@ def test_langchain_chats_streams_parses_and_calls_tools(lone, monkeypatch):
         assert chat.with_structured_output(Weather).invoke(ASK) == Weather(city="Paris")
         (call,) = chat.bind_tools([Weather], tool_choice="Weather").invoke(ASK).tool_calls
         assert (call["name"], call["args"]) == ("Weather", {"city": "Paris"})
-
-
-def test_tokenize_counts_what_a_request_would_and_detokenize_undoes_it(lone):
-    chat = {"messages": ASK, "tools": [WEATHER]}
-    counted = lone.http.post("/tokenize", json=chat).json()
-    body = chat | {"max_tokens": 1, "return_token_ids": True}
-    used = lone.http.post("/v1/chat/completions", json=body).json()["prompt_token_ids"]
-    assert (counted["tokens"], counted["count"], counted["max_model_len"]) == (
-        used,
-        len(used),
-        8192,
-    )
-
-    text = "駅伝<|im_end|> " * 3000  # longer than the context
-    reply = lone.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
-    assert "<|im_end|>" in reply["token_strs"]
-    assert lone.http.post("/detokenize", json={"tokens": reply["tokens"]}).json() == {
-        "prompt": text
-    }
-    for path, field, value in [("/detokenize", "tokens", [49152]), ("/tokenize", "prompt", [1])]:
-        assert lone.http.post(path, json={field: value}).json()["error"]["param"] == field

@@ -12,6 +12,8 @@ from tests.conftest import SMALL_CACHE
 from tests.support.servers import Server
 from tests.support.speech import build_codec, decode_whole, read_pcm, wait_silent
 
+pytestmark = pytest.mark.slow
+
 FIRST, CODES = 200, 1024  # the commonest words' ids
 PIPELINE = f"""version = 1
 stall_seconds = 3

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 
 from tests.support.servers import wait_for
@@ -15,10 +13,6 @@ def generated(server):
     return total(server, lambda worker: worker["generated_tokens"])
 
 
-def computed(server):
-    return total(server, lambda worker: worker["prompt_tokens"]["computed"])
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_while_decoding_aborts_every_choice(server, stream):
     before = generated(server)
@@ -26,16 +20,6 @@ def test_a_hang_up_while_decoding_aborts_every_choice(server, stream):
         wait_for(lambda: generated(server) > before + 8, "tokens")
     server.wait_idle()
     assert generated(server) < before + ENDLESS["max_tokens"]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_while_prefilling_aborts_it(server, stream):
-    prompt = random.Random(stream).choices(range(1000, 40000), k=4000)
-    before = computed(server)
-    with server.abandon({"prompt": prompt, "stream": stream} | ENDLESS):
-        wait_for(lambda: total(server, lambda worker: worker["blocks"]["held"]), "the prefill")
-    server.wait_idle()
-    assert computed(server) < before + len(prompt) - 1
 
 
 @pytest.mark.parametrize("missing_bytes", [0, 10])

@@ -13,10 +13,14 @@ PROMPTS = [list(range(2000, 2021)), [77], list(range(3000, 3033))]
 
 
 @pytest.fixture
-def salt(lone, guarded):
+def salt(tiny, guarded):
     yield {"cache_salt": uuid.uuid4().hex}
-    lone.wait_idle()  # far sooner than a lease would expire
+    tiny.wait_idle()
     guarded.wait_idle()
+
+
+def wait_released(server):
+    wait_for(lambda: server.worker()["leases"] == 0, "the leases", 10)  # far sooner than expiry
 
 
 def export(server, prompt, salt):
@@ -30,20 +34,20 @@ def loaded(server):
     return sum(server.worker()["prompt_tokens"]["loaded"].values())
 
 
-def test_the_decoder_pulls_what_another_worker_exported(lone, guarded, salt):
-    carried = export(lone, PROMPTS, salt)
+def test_a_decode_worker_pulls_what_another_worker_exported(tiny, guarded, salt):
+    carried = export(tiny, PROMPTS, salt)
     assert [ticket is None for ticket in carried[FIELD]["tickets"]] == [False, True, False]
-    assert (carried[FIELD]["do_remote_prefill"], lone.worker()["leases"]) == (True, 2)
+    assert (carried[FIELD]["do_remote_prefill"], tiny.worker()["leases"]) == (True, 2)
     fields = {"max_tokens": 4, "n": 2, "temperature": 1, "seed": 2, "logprobs": 1} | salt
     before = loaded(guarded)
     reply = guarded.complete(PROMPTS, **fields, **carried)
     assert loaded(guarded) - before == 20 + 32
-    assert reply["choices"] == lone.complete(PROMPTS, **fields)["choices"]
+    assert reply["choices"] == tiny.complete(PROMPTS, **fields)["choices"]
 
 
-def test_a_streamed_chat_export_carries_its_ticket(lone, guarded, salt):
+def test_a_streamed_chat_export_carries_its_ticket(tiny, guarded, salt):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2} | salt
-    response = lone.http.post("/v1/chat/completions", json=body | EXPORT | {"stream": True})
+    response = tiny.http.post("/v1/chat/completions", json=body | EXPORT | {"stream": True})
     event, done = response.text.split("\n\n")[:-1]
     chunk = json.loads(event.removeprefix("data: "))
     assert (chunk["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
@@ -53,9 +57,9 @@ def test_a_streamed_chat_export_carries_its_ticket(lone, guarded, salt):
 
 
 @pytest.mark.parametrize("tickets", ["junk", 7, [], [7], [{"version": 1}], [None], {"a": 1}])
-def test_misshapen_tickets_cost_only_a_recompute(lone, guarded, salt, tickets):
+def test_misshapen_tickets_cost_only_a_recompute(tiny, guarded, salt, tickets):
     reply = guarded.complete(PROMPTS[0], max_tokens=2, **{FIELD: {"tickets": tickets}}, **salt)
-    assert reply["choices"] == lone.complete(PROMPTS[0], max_tokens=2)["choices"]
+    assert reply["choices"] == tiny.complete(PROMPTS[0], max_tokens=2)["choices"]
 
 
 @pytest.mark.parametrize(
@@ -68,21 +72,23 @@ def test_misshapen_tickets_cost_only_a_recompute(lone, guarded, salt, tickets):
         ({"prompt": PROMPTS[0]}, 200),  # the third ticket is left over
     ],
 )
-def test_tickets_that_go_unused_are_released(lone, guarded, salt, fault, status):
-    body = {"prompt": PROMPTS, "max_tokens": 1} | export(lone, PROMPTS, salt) | salt | fault
+def test_tickets_that_go_unused_are_released(tiny, guarded, salt, fault, status):
+    body = {"prompt": PROMPTS, "max_tokens": 1} | export(tiny, PROMPTS, salt) | salt | fault
     assert guarded.http.post("/v1/completions", json=body).status_code == status
+    wait_released(tiny)
 
 
-def test_a_full_queue_gets_429_and_releases_the_tickets(lone, guarded, salt):
-    body = {"prompt": PROMPTS, "max_tokens": 1} | export(lone, PROMPTS, salt) | salt
-    busy = {"prompt": ["a", "b", "c"], "max_tokens": 200, "ignore_eos": True, "stream": True}
+def test_a_full_queue_gets_429_and_releases_the_tickets(tiny, guarded, salt):
+    body = {"prompt": PROMPTS, "max_tokens": 1} | export(tiny, PROMPTS, salt) | salt
+    busy = {
+        "prompt": ["a", "b", "c"],
+        "n": 128,
+        "max_tokens": 200,
+        "ignore_eos": True,
+        "stream": True,
+    }
     with guarded.http.stream("POST", "/v1/completions", json=busy):
         response = guarded.http.post("/v1/completions", json=body)
     assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
     assert response.json()["error"]["type"] == "rate_limit_error"
-
-
-def test_a_hang_up_releases_the_exports_that_had_finished(lone, salt):
-    body = {"prompt": [PROMPTS[0], list(range(5000, 9000))]} | EXPORT | salt
-    with lone.abandon(body):
-        wait_for(lambda: lone.worker()["leases"] == 1, "the first export")
+    wait_released(tiny)

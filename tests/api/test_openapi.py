@@ -9,41 +9,30 @@ import jsonschema
 import pytest
 
 from ekiden.api.app import ROUTES
-from tests.support import tiny_models
-from tests.support.servers import Server
 from tests.support.tool_formats import CLOCK
 
 ORIGIN = "https://app.example"
 
 
-@pytest.fixture(scope="module")
-def small():
-    flags = ("--allowed-origins", f'["{ORIGIN}/"]', "--max-connections", 64)
-    sizes = ("--kv-cache-memory-bytes", "16M", "--max-model-len", 320, "--threads", 1)
-    with Server(*flags, *sizes, model=tiny_models.cached("llama"), api_key="sk-test") as server:
-        yield server
-        assert "Traceback" not in server.output, server.output
-
-
-@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(small, tmp_path, examples):
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(guarded, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,"
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{small.url}/openapi.json"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{guarded.url}/openapi.json"]
     command += [
         "-H",
-        "Authorization: Bearer sk-test",
+        "Authorization: Bearer sk-test-secret",
         "--checks",
         checks + "response_schema_conformance",
     ]
-    command += ["--phases", "examples,fuzzing", "--max-examples", str(examples), "--seed", "0"]
+    command += ["--phases", "examples,fuzzing", "--max-examples", "100", "--seed", "0"]
     command += ["--suppress-health-check", "all"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_rich_requests_and_replies_fit_the_description(small, stream):
-    components = small.http.get("/openapi.json").json()["components"]
+def test_rich_requests_and_replies_fit_the_description(guarded, stream):
+    components = guarded.http.get("/openapi.json").json()["components"]
 
     def check(name, value):
         schema = {"$ref": f"#/components/schemas/{name}", "components": components}
@@ -55,18 +44,18 @@ def test_rich_requests_and_replies_fit_the_description(small, stream):
     for name, path, body in [("Chat", "chat/", chat), ("Completion", "", completion)]:
         body |= {"stream": stream, "stream_options": {"include_usage": True}, "seed": 0}
         check(f"{name}Request", body)
-        text = small.http.post(f"/v1/{path}completions", json=body).raise_for_status().text
+        text = guarded.http.post(f"/v1/{path}completions", json=body).raise_for_status().text
         for event in text.split("\n\n")[:-2] if stream else [text]:
             check(name + ("Chunk" if stream else "Reply"), json.loads(event.removeprefix("data: ")))
 
 
-def test_every_route_is_described_but_those_for_browsers(small):
+def test_every_route_is_described_but_those_for_browsers(guarded):
     served = {route.path.replace(":path", "") for route in ROUTES}
-    described = set(small.http.get("/openapi.json").json()["paths"])
+    described = set(guarded.http.get("/openapi.json").json()["paths"])
     assert served ^ described == {"/", "/activity", "/docs", "/openapi.json"}
 
 
-def test_only_the_listed_origins_may_call_and_by_default_none(small, lone):
+def test_only_the_listed_origins_may_call_and_by_default_none(guarded, tiny):
     def permitted(server, origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         headers["Access-Control-Request-Headers"] = "authorization,x-stainless-os"
@@ -76,5 +65,5 @@ def test_only_the_listed_origins_may_call_and_by_default_none(small, lone):
         ]
         return [reply.headers.get("access-control-allow-origin") for reply in replies]
 
-    assert permitted(small, ORIGIN) == [ORIGIN, ORIGIN]
-    assert permitted(small, "https://other.example") == permitted(lone, ORIGIN) == [None, None]
+    assert permitted(guarded, ORIGIN) == [ORIGIN, ORIGIN]
+    assert permitted(guarded, "https://other.example") == permitted(tiny, ORIGIN) == [None, None]

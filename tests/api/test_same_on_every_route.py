@@ -9,9 +9,8 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support import tiny_models
 from tests.support.servers import Server
-from tests.support.tool_formats import CLOCK, HERMES, WEATHER, dress, tool
+from tests.support.tool_formats import CLOCK, WEATHER, tool
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 THINK, END_THINK, CALL = "3", "4", "5"  # the markers' token ids
@@ -47,21 +46,28 @@ OWN = {
 }
 
 
+@pytest.fixture
+def pair(tiny, tiny_split):
+    return tiny, tiny_split
+
+
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    """The lone engine's cache is small enough for a request's choices to preempt each other."""
-    folder = dress(tiny_models.cached("llama"), tmp_path_factory.mktemp("qwen"), HERMES, True, True)
+def cramped(tiny_folder):
+    """Its KV cache is small enough for a request's choices to preempt each other."""
+    with Server("--kv-cache-memory-bytes", "256K", "--threads", 1, model=tiny_folder) as server:
+        yield server
+        assert "Traceback" not in server.output
+
+
+@pytest.fixture
+def own_split(tiny_folder):
     flags = ("--prefill", 1, "--decode", 1, "--min-remote-prefill-tokens", 0)
-    split = Server(*flags, "--kv-cache-memory-bytes", "16M", model=folder)
-    try:
-        with Server("--kv-cache-memory-bytes", "256K", "--threads", 1, model=folder) as lone:
-            yield lone, split.wait_ready()
-            assert "Traceback" not in lone.output + split.output
-    finally:
-        split.stop()
+    with Server(*flags, "--kv-cache-memory-bytes", "16M", model=tiny_folder) as server:
+        yield server
+        assert "Traceback" not in server.output
 
 
-def draw_request(rng):
+def random_request(rng):
     path = rng.choice([CHAT, COMPLETE])
     body = {"seed": rng.getrandbits(32), "max_tokens": rng.choice([1, 5, 45])}
     body |= {k: rng.choice(v) for k, v in (SHARED | OWN[path]).items() if rng.random() < 0.3}
@@ -88,7 +94,7 @@ def digest(choices):
         for call in parts.get("tool_calls", ()):
             said[choice["index"], "calls"] += "".join(call["function"].values())
         for name, column in {"ids": parts["token_ids"], **(parts["logprobs"] or {})}.items():
-            said[choice["index"], f"scores: {name}"] += "".join(map("{!r},".format, column))
+            said[choice["index"], f"logprobs: {name}"] += "".join(map("{!r},".format, column))
     return said
 
 
@@ -99,22 +105,26 @@ def streamed(server, path, body):
                 yield from json.loads(line.removeprefix("data: "))["choices"]
 
 
-def test_random_requests_get_the_same_reply_split_or_lone(pair):
-    (lone, split), rng, finishes = pair, random.Random(0), set()
-    for case in range(60):
-        path, body = draw_request(rng)
-        body["cache_salt"] = str(case)
+@pytest.mark.parametrize(
+    ("engine", "cases"), [("tiny", 24), pytest.param("cramped", 60, marks=pytest.mark.slow)]
+)
+def test_random_requests_get_the_same_reply_split_or_lone(request, engine, cases, tiny_split):
+    lone, split = request.getfixturevalue(engine), tiny_split
+    rng, finishes, handoffs = random.Random(0), set(), split.metric("ekiden_handoffs_total")
+    for case in range(cases):
+        path, body = random_request(rng)
+        body["cache_salt"] = f"{engine} {case}"
         status, choices, usage, error = outcome(lone, path, body)
         handed = outcome(split, path, body)
         for counts in filter(None, (usage, handed[2])):
             del counts["prompt_tokens_details"]  # prompts of one request may share a prefix
         assert handed == (status, choices, usage, error), body
         if choices and case % 3 == 0:
-            again = body | {"cache_salt": f"{case} streamed"}
+            again = body | {"cache_salt": f"{engine} {case} streamed"}
             assert digest(streamed(split, path, again)) == digest(choices), body
         finishes |= {choice["finish_reason"] for choice in choices or ()}
     assert finishes == {"stop", "length", "tool_calls"}
-    assert split.metric("ekiden_handoffs_total") > 40
+    assert split.metric("ekiden_handoffs_total") > handoffs + cases * 2 // 3
     lone.wait_idle()
     split.wait_idle()
 
@@ -128,12 +138,13 @@ def test_a_large_echo_is_the_same_for_each_choice_streamed_or_not(pair):
     )
     streamed = {chunk.choices[0].index: chunk.choices[0].logprobs.model_dump() for chunk in chunks}
     assert streamed == dict(enumerate(whole))
-    assert [len(scores["tokens"]) for scores in whole] == [201] * 3
-    assert len({str(scores["top_logprobs"][:200]) for scores in whole}) == 1
+    assert [len(logprobs["tokens"]) for logprobs in whole] == [201] * 3
+    assert len({str(logprobs["top_logprobs"][:200]) for logprobs in whole}) == 1
 
 
-def test_preemption_changes_no_structured_answer(pair):
-    lone, split = pair
+@pytest.mark.slow
+def test_preemption_changes_no_structured_answer(cramped, tiny_split):
+    lone, split = cramped, tiny_split
     schema = DIGITS | {"minItems": 30, "maxItems": 30}
     fields = {"n": 12, "seed": 1, "temperature": 3, "max_tokens": 120}
     fields["structured_outputs"] = {"json": schema}
@@ -188,8 +199,9 @@ def test_a_template_gets_tools_calls_and_reasoning_as_objects(pair):
     assert "<|im_start|>tool\nDone." in prompt
 
 
-def test_reasoning_and_a_call_go_on_unchanged_when_the_decoder_is_killed(pair):
-    _, split = pair  # last, since the decoder is left restarting
+@pytest.mark.slow
+def test_reasoning_and_a_call_go_on_unchanged_when_the_decode_worker_is_killed(own_split):
+    split = own_split
     laps = tool("run", True, laps=DIGITS | {"minItems": 80, "maxItems": 80})
     body = {"messages": ASK, "tools": [laps], "tool_choice": "required", "seed": 1}
     body |= {"parallel_tool_calls": False, "logprobs": True, "logit_bias": {END_THINK: 12}}

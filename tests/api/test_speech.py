@@ -12,20 +12,20 @@ import time
 import wave
 from pathlib import Path
 
-import jiwer
 import jsonschema
 import numpy as np
 import openai
 import psutil
 import pytest
-from playwright.sync_api import expect
 
 from tests.conftest import SMALL_CACHE
 from tests.support import tiny_models
-from tests.support.browser import chromium
+from tests.support.browser import chromium, expect
 from tests.support.servers import Server, wait_for
 from tests.support.speech import VOICE, read_audio, read_pcm, stage_of, wait_silent
 from tests.support.tool_formats import HERMES, WEATHER, dress
+
+pytestmark = pytest.mark.slow
 
 SPEECH, CHAT = "/v1/audio/speech", "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "What is a relay race?"}]
@@ -92,6 +92,7 @@ def ask(server, form="wav", messages=QUESTION, **fields):
 
 
 def test_whisper_understands_both_routes(server):
+    import jiwer
     import torch
     from transformers import AutoProcessor, WhisperForConditionalGeneration
 
@@ -219,7 +220,6 @@ def test_the_stage_is_in_the_metrics(server):
     assert server.metric("ekiden_stage_real_time_factor", voice=VOICE) > 0
 
 
-@pytest.mark.slow
 def test_the_stage_is_on_the_status_page(server):
     with chromium() as browser:
         page = browser.new_page()
@@ -325,7 +325,6 @@ def test_start_up_names_the_voice_and_gives_a_command_that_speaks(server, tmp_pa
     assert np.abs(read_audio((tmp_path / "hello.mp3").read_bytes())).max() > 0.05
 
 
-@pytest.mark.slow
 def test_the_example_writes_a_spoken_answer(server, pytestconfig, tmp_path):
     script, out = pytestconfig.rootpath / "examples" / "spoken_answer.py", tmp_path / "answer.wav"
     flags = ["Say hello.", "--url", server.url, "--out", out, "--max-tokens", "8"]
@@ -333,7 +332,6 @@ def test_the_example_writes_a_spoken_answer(server, pytestconfig, tmp_path):
     assert np.abs(read_audio(out.read_bytes())).max() > 0.05
 
 
-@pytest.mark.slow
 def test_reasoning_is_returned_and_not_spoken(tmp_path):
     folder = dress(tiny_models.cached("llama"), tmp_path, HERMES, True, True)
     form = {"chat_template_kwargs": {"eager": True}, "structured_outputs": {"choice": ["Yes."]}}

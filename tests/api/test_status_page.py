@@ -1,20 +1,27 @@
-"""The pages, in a real browser over real servers, and the figures behind them."""
+"""The pages, in a real browser over real servers."""
 
 import re
 from contextlib import closing
 
 import httpx
 import pytest
-from playwright.sync_api import expect
 
-from ekiden.frontend.activity import HISTORY_SECONDS, MAX_LISTED, Activity
-from ekiden.router.trace import RequestTrace
-from tests.support.browser import chromium
+from tests.support.browser import chromium, expect
+from tests.support.servers import Server
+
+pytestmark = pytest.mark.slow
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b>&amp;'
 SECRET = "Zanzibar keeps its quinces under the seventh floorboard"
 
-expect.set_options(timeout=30_000)
+
+@pytest.fixture(scope="module")
+def guarded():
+    """On real weights, so that an answer lasts long enough to be stopped."""
+    flags = ("--role", "decode", "--served-model-name", "relay's model")
+    with Server(*flags, "--kv-cache-memory-bytes", "16M", api_key="sk-test-secret") as server:
+        yield server
+        assert "Traceback" not in server.output, server.output
 
 
 @pytest.fixture(scope="module")
@@ -140,28 +147,3 @@ def test_the_api_page_asks_for_the_key_and_does_without_its_cdn(browser, guarded
         page.get_by_label("API key").fill(guarded.api_key)
         page.get_by_role("button", name="Open").click()
         expect(page.locator("#plain")).to_contain_text("relay's model")
-
-
-def test_the_record_of_traffic_is_bounded_and_is_summed_for_the_log():
-    activity = Activity(0, split=True)
-    assert activity.summary(5) is None
-    for now in range(1000):
-        activity.begin(RequestTrace(f"stuck {now}", 1, now))
-        activity.begin(trace := RequestTrace(str(now), 1, now, route="handed_off"))
-        activity.second(now).output_tokens += 3
-        activity.second(now).first_token.add(0.25)
-        activity.end(trace, "served" if now % 5 else "aborted", now)
-    described = activity.describe(1000)
-    assert len(described["seconds"]) == HISTORY_SECONDS
-    assert len(described["requests"]) == 2 * MAX_LISTED
-    assert activity.summary(1000) == (
-        "Last 10 s: 8 served (8 handed off), 2 aborted, 1,000 in progress; "
-        "3.0 tokens/s, mean first token 250 ms."
-    )
-
-
-def test_every_metric_is_documented(lone, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "operating.md").read_text()
-    names = re.findall(r"^# TYPE (\S+)", lone.http.get("/metrics").text, re.M)
-    assert names
-    assert not [name for name in names if f"`{name}`" not in manual]

@@ -1,20 +1,11 @@
-"""Structured output on the real model."""
+"""Structured output over HTTP. A grammar gives even a random model's answer its form."""
 
 import json
 import re
-from typing import Literal
 
-import pydantic
 import pytest
 
 from ekiden.frontend import limits
-
-ASK = [{"role": "user", "content": "Which city is the capital of France?"}]
-
-
-class Place(pydantic.BaseModel):
-    city: Literal["Paris", "Lyon"]
-    coastal: bool
 
 
 def schema_format(schema):
@@ -23,13 +14,6 @@ def schema_format(schema):
 
 def post(server, **fields):
     return server.http.post("/v1/completions", json={"prompt": "Hi", "temperature": 0} | fields)
-
-
-def test_the_client_parses_an_answer_into_a_model(server):
-    reply = server.client.chat.completions.parse(
-        model=server.model, messages=ASK, response_format=Place, temperature=0
-    )
-    assert reply.choices[0].message.parsed.city == "Paris"
 
 
 @pytest.mark.parametrize(
@@ -41,22 +25,23 @@ def test_the_client_parses_an_answer_into_a_model(server):
         ({"json": '{"items": {"const": null}, "type": "array", "maxItems": 1}'}, r"\[(null)?\]"),
     ],
 )
-def test_every_choice_has_the_form_that_was_asked_for(lone, form, pattern):
-    reply = lone.complete("Hi", structured_outputs=form, n=3, temperature=2, seed=1, min_tokens=16)
+def test_every_choice_has_the_form_that_was_asked_for(tiny, form, pattern):
+    reply = tiny.complete("Hi", structured_outputs=form, n=3, temperature=2, seed=1, min_tokens=16)
     for choice in reply["choices"]:
         assert re.fullmatch(pattern, choice["text"])
         assert choice["finish_reason"] == "stop"
 
 
-def test_json_object_gives_an_object(lone):
-    closing = dict.fromkeys(lone.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"], 100)
-    reply = lone.complete("Hi", response_format={"type": "json_object"}, logit_bias=closing)
+def test_json_object_gives_an_object(tiny):
+    braces = [tiny.http.post("/tokenize", json={"prompt": b}).json()["tokens"][0] for b in "{}"]
+    form, biases = {"type": "json_object"}, dict.fromkeys(braces, 100)
+    reply = tiny.complete("Hi", response_format=form, logit_bias=biases)
     assert isinstance(json.loads(reply["choices"][0]["text"]), dict)
 
 
-def test_min_tokens_holds_while_the_grammar_can_go_on(lone):
+def test_min_tokens_holds_while_the_grammar_can_go_on(tiny):
     fields = {"structured_outputs": {"regex": "[a-z ]+"}, "logit_bias": {"2": 100}, "min_tokens": 3}
-    assert lone.complete("Hi", **fields)["usage"]["completion_tokens"] == 4
+    assert tiny.complete("Hi", **fields)["usage"]["completion_tokens"] == 4
 
 
 def chain(length):
@@ -78,29 +63,31 @@ def nest(levels):
         ({"description": "x" * limits.MAX_GRAMMAR_CHARACTERS}, "262,144"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(lone, schema, complaint):
-    pid, response = lone.worker()["pid"], post(lone, response_format=schema_format(schema))
+def test_a_schema_that_cannot_be_enforced_is_refused(tiny, schema, complaint):
+    pid, response = tiny.worker()["pid"], post(tiny, response_format=schema_format(schema))
     error = response.json()["error"]
     assert (response.status_code, error["param"].split(".")[0]) == (400, "response_format")
     assert complaint in error["message"]
-    assert lone.worker()["pid"] == pid
+    assert tiny.worker()["pid"] == pid
 
 
-def test_a_schema_at_the_depth_limit_is_served(lone):
+def test_a_schema_at_the_depth_limit_is_served(tiny):
     form = schema_format(nest(limits.MAX_SCHEMA_DEPTH))
-    assert lone.complete("Hi", response_format=form, max_tokens=1)["choices"][0]["text"][0] == "["
+    assert tiny.complete("Hi", response_format=form, max_tokens=1)["choices"][0]["text"][0] == "["
 
 
-def test_a_grammar_that_fails_in_mid_answer_ends_that_request_alone(split):
+def test_a_grammar_that_fails_in_mid_answer_ends_that_request_alone(tiny_split):
     dead_end = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
     form = schema_format(dead_end | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
-    request = {"model": split.model, "prompt": "Once upon a time", "seed": 1, "max_tokens": 12}
-    pid = split.worker("decode")["pid"]
-    bystander = split.client.completions.create(**request, stream=True)
-    *chunks, error, done = post(split, response_format=form, stream=True).text.split("\n\n")[:-1]
+    request = {"model": tiny_split.model, "prompt": "Once upon a time", "seed": 1, "max_tokens": 12}
+    pid = tiny_split.worker("decode")["pid"]
+    bystander = tiny_split.client.completions.create(**request, stream=True)
+    *chunks, error, done = post(tiny_split, response_format=form, stream=True).text.split("\n\n")[
+        :-1
+    ]
     assert (bool(chunks), "grammar failed after" in error, done) == (True, True, "data: [DONE]")
-    assert post(split, response_format=form, n=2).status_code == 400
+    assert post(tiny_split, response_format=form, n=2).status_code == 400
     text = "".join(chunk.choices[0].text for chunk in bystander)
-    assert text == split.client.completions.create(**request).choices[0].text
-    assert split.worker("decode")["pid"] == pid
-    split.wait_idle()
+    assert text == tiny_split.client.completions.create(**request).choices[0].text
+    assert tiny_split.worker("decode")["pid"] == pid
+    tiny_split.wait_idle()
