@@ -72,7 +72,7 @@ def worst_gap(http: httpx.Client) -> float:
     return max(later - earlier for earlier, later in pairwise(arrivals))
 
 
-def time_bystander(http: httpx.Client) -> None:
+def time_other_stream(http: httpx.Client) -> None:
     print(f"A stream's worst gap, alone: {1000 * worst_gap(http):.0f} ms")
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(worst_gap, http)
@@ -95,7 +95,7 @@ def main() -> None:
                 process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
                 time_refusals(http)
-                time_bystander(http)
+                time_other_stream(http)
         finally:
             server.terminate()
 
