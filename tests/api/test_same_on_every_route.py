@@ -105,13 +105,11 @@ def streamed(server, path, body):
                 yield from json.loads(line.removeprefix("data: "))["choices"]
 
 
-@pytest.mark.parametrize(
-    ("engine", "cases"), [("tiny", 24), pytest.param("cramped", 60, marks=pytest.mark.slow)]
-)
-def test_random_requests_get_the_same_reply_split_or_lone(request, engine, cases, tiny_split):
+@pytest.mark.parametrize("engine", ["tiny", pytest.param("cramped", marks=pytest.mark.slow)])
+def test_random_requests_get_the_same_reply_split_or_lone(request, engine, tiny_split):
     lone, split = request.getfixturevalue(engine), tiny_split
     rng, finishes, handoffs = random.Random(0), set(), split.metric("ekiden_handoffs_total")
-    for case in range(cases):
+    for case in range(60):
         path, body = random_request(rng)
         body["cache_salt"] = f"{engine} {case}"
         status, choices, usage, error = outcome(lone, path, body)
@@ -124,7 +122,7 @@ def test_random_requests_get_the_same_reply_split_or_lone(request, engine, cases
             assert digest(streamed(split, path, again)) == digest(choices), body
         finishes |= {choice["finish_reason"] for choice in choices or ()}
     assert finishes == {"stop", "length", "tool_calls"}
-    assert split.metric("ekiden_handoffs_total") > handoffs + cases * 2 // 3
+    assert split.metric("ekiden_handoffs_total") > handoffs + 40
     lone.wait_idle()
     split.wait_idle()
 

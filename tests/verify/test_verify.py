@@ -104,7 +104,8 @@ def test_stranded_blocks_are_found(bug, capsys):
 
 def assert_found(server, bug, capsys, name, promises, evidence):
     bug.write_text(name)
-    code, output = verify(server, capsys, "--wait-seconds", "2", "--timeout-seconds", "2")
+    timeout = "2" if name == "never_streams" else "30"  # only that bug is found by waiting
+    code, output = verify(server, capsys, "--wait-seconds", "2", "--timeout-seconds", timeout)
     bug.write_text("")
     assert code == 3, output
     assert f"Broken: promise {promises}." in output

@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from ekiden.errors import InvalidRequestError
 from ekiden.frontend import conversation, limits
 from ekiden.frontend.conversation import TOOL_NAME_PATTERN, Role
-from ekiden.frontend.validation import JsonObject, RequestStruct, expecting, invalid_value
+from ekiden.frontend.validation import JsonObject, RequestStruct, convert, expecting, invalid_value
 from ekiden.structured_output.params import JsonSchema, check_schema
 
 # (param, id, transcript) -> what an earlier spoken answer said.
@@ -36,10 +36,12 @@ class EarlierCall(RequestStruct):
 
 
 class EarlierAudio(RequestStruct):
-    """An earlier spoken answer, in place of content."""
-
     id: str | None = None
     transcript: str | None = None
+
+    @classmethod
+    def normalize(cls, fields: JsonObject) -> JsonObject:
+        return fields if fields.get("transcript") is None else fields | {"id": None}
 
 
 class Message(RequestStruct):
@@ -54,11 +56,10 @@ class Message(RequestStruct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Annotated[list[EarlierCall], Meta(max_length=limits.MAX_CALLS)] = []  # noqa: RUF012
-    audio: EarlierAudio | None = None
-
-    @classmethod
-    def normalize(cls, fields: JsonObject) -> JsonObject:
-        return fields if fields.get("audio") else fields | {"audio": None}
+    # An `EarlierAudio`. It is validated only where it takes the place of content.
+    audio: Annotated[
+        Any, Meta(description="An earlier spoken answer: an object with its id or its transcript.")
+    ] = None
 
 
 class Function(RequestStruct):
@@ -146,10 +147,12 @@ def _read_message(
     param: str, message: Message, recall: RecallTranscript | None
 ) -> conversation.Message:
     content, assistant = message.content, message.role == "assistant"
-    if (audio := message.audio) is not None:
-        if recall is None or not assistant:
+    if recall is None or not assistant:
+        if message.audio:
             raise InvalidRequestError("audio is not supported. Leave it out.", f"{param}.audio")
-        content = content or recall(f"{param}.audio", audio.id, audio.transcript)
+    elif message.audio is not None and not content:
+        audio = convert(message.audio, EarlierAudio, f"{param}.audio")
+        content = recall(f"{param}.audio", audio.id, audio.transcript)
     if content is None and not assistant:
         raise InvalidRequestError(f"{param}.content is required.", f"{param}.content")
     if message.tool_calls and not assistant:
