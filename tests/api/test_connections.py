@@ -13,7 +13,7 @@ import pytest
 import uvicorn
 
 from ekiden.api.connections import WRITE_NOWAIT, make_protocol
-from ekiden.frontend.fields import limits
+from ekiden.frontend import limits
 from tests.support.servers import wait_for
 
 ROOM = 4

@@ -15,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ekiden.api.errors import ErrorResponse
 from ekiden.api.listener import BACKLOG
-from ekiden.frontend.fields import limits
+from ekiden.frontend import limits
 
 # An ASGI extension. Its "write" takes a stream's next chunk, or returns False if that must go
 # through `send`. It spares each token the coroutines of every middleware.

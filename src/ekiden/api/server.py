@@ -13,7 +13,7 @@ from ekiden.api.connections import make_protocol
 from ekiden.api.listener import BACKLOG
 from ekiden.config.options import Options, parse_origins
 from ekiden.frontend.async_llm import AsyncLLM
-from ekiden.frontend.fields.limits import MAX_HEADER_BYTES
+from ekiden.frontend.limits import MAX_HEADER_BYTES
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 120

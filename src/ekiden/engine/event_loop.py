@@ -130,5 +130,5 @@ class EngineLoop:
         link = self._links.pop(name)
         self._unauthenticated.pop(name, None)
         if not name.startswith(ACCEPTED) and not link.trusted.done():
-            log.warning("Cannot reach the prefiller at %s: %s.", name, reason)
+            log.warning("Cannot reach the prefill worker at %s: %s.", name, reason)
         self.handle(events.Disconnected(name))

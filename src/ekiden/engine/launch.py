@@ -1,13 +1,8 @@
 """The messages between an engine process and its parent."""
 
-from typing import TYPE_CHECKING, Any
-
 from msgspec import Struct
 
-if TYPE_CHECKING:  # startup.py annotates these options as `Options`
-    EngineOptions = Any
-else:
-    from ekiden.config.options import EngineOptions
+from ekiden.config.options import EngineOptions
 
 
 class Launch(Struct, frozen=True):

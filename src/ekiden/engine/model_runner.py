@@ -36,8 +36,6 @@ class ModelRunner:
         self._device.load(linears, model.checkpoint.identity())
         self._forward_pass = partial(forward_pass, model.decoder)
         self.default_batched_tokens = self._device.default_batched_tokens
-        self.vocab_size, self.max_model_len = spec.vocab_size, spec.max_model_len
-        self.layout, self.fingerprint = spec.layout, spec.fingerprint
 
     def spare_bytes(self, allowance: int | None) -> int:
         """How large a KV cache fits on the GPU. A host's memory is divided before engines start."""

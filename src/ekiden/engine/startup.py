@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from ekiden.config.options import Options
+from ekiden.config.options import EngineOptions
 from ekiden.core.context import CoreConfig
 from ekiden.core.engine_core import EngineCore
 from ekiden.engine.event_loop import EngineLoop
@@ -108,7 +108,7 @@ def _model_files(launch: Launch) -> ModelFiles:
     return ModelFiles(launch.options.model.served_model_name or launch.options.model.model, files)
 
 
-def _advertised_host(options: Options) -> str:
+def _advertised_host(options: EngineOptions) -> str:
     if options.network.advertise_host:
         return options.network.advertise_host
     if options.cluster.role == "both":

@@ -38,7 +38,7 @@ class ProcessedRequest:
     request: Request
     params: SamplingParams
     text: str | None  # the prompt, unless it came as token ids
-    shape: OutputFormat
+    output_format: OutputFormat
     grammar_param: str  # the field to name if the grammar does not compile
 
 

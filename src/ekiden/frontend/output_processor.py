@@ -16,7 +16,7 @@ from ekiden.protocol.tickets import Ticket
 class Delta:
     """The next part of one answer. `extend` joins an answer's deltas into one."""
 
-    job: int  # the index of its request in `OutputProcessor.jobs`
+    index: int  # of its request, among those submitted together
     choice: int
     first: bool
     text: str = ""
@@ -61,11 +61,12 @@ class ChoiceState:
         "index",
     )
 
-    def __init__(self, tokenizer: Tokenizer, job: ProcessedRequest, index: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, processed: ProcessedRequest, index: int) -> None:
         self.index = index
-        self._params = params = job.params
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, job.shape.markers)
-        self._tool_parser = ToolParser(job.shape) if job.shape.markers else None
+        self._params = params = processed.params
+        markers = processed.output_format.markers
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers)
+        self._tool_parser = ToolParser(processed.output_format) if markers else None
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._text_only = not params.stop and params.logprobs is None and params.max_tokens != 0
         self._num_tokens = self._num_characters = 0
@@ -124,26 +125,25 @@ class OutputProcessor:
     """The answers to some requests, as they come. Close it to abort whatever still runs."""
 
     def __init__(
-        self, queue: OutputQueue, tokenizer: Tokenizer, jobs: Sequence[ProcessedRequest]
+        self, queue: OutputQueue, tokenizer: Tokenizer, requests: Sequence[ProcessedRequest]
     ) -> None:
-        self.jobs = jobs
         self.completion_tokens = 0
-        # These three have an entry for each job, filled in before its first delta is read.
-        self.cached_tokens = [0] * len(jobs)
-        self.prompt_logprobs: list[Sequence[Logprob]] = [()] * len(jobs)
-        self.tickets: list[Ticket | None] = [None] * len(jobs)
+        # These three have an entry for each request, filled in before its first delta is read.
+        self.cached_tokens = [0] * len(requests)
+        self.prompt_logprobs: list[Sequence[Logprob]] = [()] * len(requests)
+        self.tickets: list[Ticket | None] = [None] * len(requests)
 
         self._queue = queue
         self._choices = {
-            job.request.id: [ChoiceState(tokenizer, job, index) for _ in range(job.params.n)]
-            for index, job in enumerate(jobs)
+            each.request.id: [ChoiceState(tokenizer, each, index) for _ in range(each.params.n)]
+            for index, each in enumerate(requests)
         }
-        self._unfinished = sum(job.params.n for job in jobs)
+        self._unfinished = sum(each.params.n for each in requests)
         # Prompt log probabilities come with choice 0, so other choices are held until then.
         self._held: dict[str, list[Output]] = {
-            job.request.id: []
-            for job in jobs
-            if isinstance(job.request.goal, Generate) and job.request.goal.prompt_logprobs
+            each.request.id: []
+            for each in requests
+            if isinstance(each.request.goal, Generate) and each.request.goal.prompt_logprobs
         }
 
     @property
@@ -168,14 +168,14 @@ class OutputProcessor:
         return deltas
 
     async def collect(self) -> list[Delta]:
-        """Whole answers, by job and then by choice."""
+        """Whole answers, by request and then by choice."""
         answers: dict[tuple[int, int], Delta] = {}
         while deltas := await self.read():
             for delta in deltas:
                 if delta.first:
-                    answers[delta.job, delta.choice] = delta
+                    answers[delta.index, delta.choice] = delta
                 else:
-                    answers[delta.job, delta.choice].extend(delta)
+                    answers[delta.index, delta.choice].extend(delta)
         return [answers[key] for key in sorted(answers)]
 
     def close(self) -> None:

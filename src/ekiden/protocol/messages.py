@@ -12,7 +12,7 @@ WIRE_VERSION = 1
 
 RequestStage = Literal[
     "queue", "wait", "transfer", "prefill", "decode"
-]  # "wait" is for a prefiller
+]  # "wait" is for a prefill worker
 Origin = Literal["local", "peer", "store", "fallback"]  # of a prompt's uncached part
 
 # All of a checkpoint that a front end needs.

@@ -80,7 +80,9 @@ class WorkerRegistry:
             return
         if field := difference(self._reference.info.fingerprint, worker.info.fingerprint):
             cost = "they cannot hand off" if self.serves(worker.info) else "it gets no work"
-            self._emit(Warn(f"{worker.link} differs from the first decoder in {field}: {cost}."))
+            self._emit(
+                Warn(f"{worker.link} differs from the first decode worker in {field}: {cost}.")
+            )
 
     def _ping(self, worker: Worker) -> None:
         # Count pings, not seconds: a stall in the router must not mark workers dead.

@@ -55,7 +55,6 @@ class Router:
 
     def __init__(self, config: RouterConfig) -> None:
         self.requests: dict[str, RequestState] = {}
-        self.jobs = self.requests  # the simulator's name for them
         self.failovers = 0
         self._config = config
         self._timers = Timers()

@@ -67,7 +67,7 @@ class _Run:
 
     def _unfinished(self) -> str | None:
         front = self._front
-        if self._workload.pending or front.clients or front.router.jobs:
+        if self._workload.pending or front.clients or front.router.requests:
             return f"clients still wait for {list(front.clients)}"
         if any(worker.load for worker in front.router.workers.values()):
             return "the router still counts load on a worker"

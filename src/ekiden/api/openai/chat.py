@@ -79,7 +79,7 @@ class ChatReplyBuilder(ReplyBuilder):
         if not delta.first:
             return self._event(delta, audio)
         # The role comes alone: the `openai` client counts a first chunk's log probabilities twice.
-        role = Delta(delta.job, delta.choice, first=True)
+        role = Delta(delta.index, delta.choice, first=True)
         opening = self._event(role, None if audio is None else _NO_AUDIO_YET)
         return opening + self._event(replace(delta, first=False), audio)
 

@@ -84,9 +84,9 @@ class CompletionReplyBuilder(ReplyBuilder):
 
     def _choice(self, delta: Delta) -> CompletionChoice:
         request = self.request
-        echo = self._echo(delta.job) if request.echo else ""
+        echo = self._echo(delta.index) if request.echo else ""
         choice = CompletionChoice(
-            delta.job * request.n + delta.choice,
+            delta.index * request.n + delta.choice,
             echo + delta.text if delta.first else delta.text,
             None if self._top_logprobs is None else self._logprobs(delta, echo),
             None,
@@ -96,7 +96,7 @@ class CompletionReplyBuilder(ReplyBuilder):
         if request.return_token_ids:
             choice.token_ids = delta.tokens
             if delta.first:
-                choice.prompt_token_ids = self._inputs[delta.job].request.prompt
+                choice.prompt_token_ids = self._inputs[delta.index].request.prompt
         return choice
 
     # A prompt's echo and its log probabilities are built once, for all of its choices.
@@ -120,13 +120,13 @@ class CompletionReplyBuilder(ReplyBuilder):
         own = self._columns(delta.tokens, delta.logprobs, offsets)
         if not (self.request.echo and delta.first):
             return own
-        if (echoed := self._echoed_logprobs.get(delta.job)) is None:
-            prompt = self._inputs[delta.job].request.prompt
-            known = self.outputs.prompt_logprobs[delta.job]
+        if (echoed := self._echoed_logprobs.get(delta.index)) is None:
+            prompt = self._inputs[delta.index].request.prompt
+            known = self.outputs.prompt_logprobs[delta.index]
             # Nothing predicts the first token, and an export computes no log probabilities.
             logprobs = [*[None] * (len(prompt) - len(known)), *known]
             offsets = locate_tokens(self._tokenizer, prompt, echo)
-            echoed = self._echoed_logprobs[delta.job] = self._columns(prompt, logprobs, offsets)
+            echoed = self._echoed_logprobs[delta.index] = self._columns(prompt, logprobs, offsets)
         return CompletionLogprobs(
             echoed.tokens + own.tokens,
             echoed.token_logprobs + own.token_logprobs,

@@ -76,7 +76,7 @@ class ReplyBuilder(ABC):
             return False
         tokens = sum(len(delta.tokens) for delta in deltas)
         if self.request.echo:
-            tokens += sum(len(self._inputs[d.job].request.prompt) for d in deltas if d.first)
+            tokens += sum(len(self._inputs[d.index].request.prompt) for d in deltas if d.first)
         return tokens * ((self._top_logprobs or 0) + 1) > _INLINE_ENTRIES
 
     def _chunk_usage(self, delta: Delta) -> Usage | UnsetType | None:

@@ -9,14 +9,14 @@ const STAGES = {
 };
 
 const ROUTES = {
-  handed_off: ["Handed off", "A prefiller computed the prompt, and the decoder pulled its cache."],
-  short_prompt: ["Short prompt", "The prompt is under --min-remote-prefill-tokens, so the decoder computed it."],
-  cached: ["Cached", "The decoder had so much of the prompt cached that it computed the rest."],
+  handed_off: ["Handed off", "A prefill worker computed the prompt, and the decode worker pulled its cache."],
+  short_prompt: ["Short prompt", "The prompt is under --min-remote-prefill-tokens, so the decode worker computed it."],
+  cached: ["Cached", "The decode worker had so much of the prompt cached that it computed the rest."],
   from_store: ["From a store", "The prompt's cache was loaded from a --kv-store."],
-  recomputed: ["Recomputed", "The hand-off failed or its ticket was of no use, so the decoder computed the prompt."],
-  no_prefiller: ["No prefiller", "No matching prefiller was available, so the decoder computed the prompt."],
-  no_decoder: ["No decoder", "No decoder was available, so a prefiller served the whole request."],
-  quarantine: ["Quarantine full", "Failed transfers hold too many blocks, so the decoder started no other."],
+  recomputed: ["Recomputed", "The hand-off failed or its ticket was of no use, so the decode worker computed the prompt."],
+  no_prefiller: ["No prefill worker", "No matching prefill worker was available, so the decode worker computed the prompt."],
+  no_decoder: ["No decode worker", "No decode worker was available, so a prefill worker served the whole request."],
+  quarantine: ["Quarantine full", "Failed transfers hold too many blocks, so the decode worker started no other."],
   isolated: ["Isolated", "Two workers were lost under this request, so it was kept to one."],
   scored: ["Scored prompt", "A prompt's log probabilities exist only where it is computed."],
   exported: ["Exported", "An outside router asked for the prompt's cache."],
@@ -78,7 +78,7 @@ function fillRow(row, request) {
     make("p", "soft", `Id ${request.id}`));
 }
 
-// A route is known once the decoder starts to compute.
+// A route is known once the decode worker starts to compute.
 function undecided({ outcome, visits }) {
   if (outcome) return "Ended early";
   if (visits.length === 0) return "No worker";

@@ -58,7 +58,7 @@ class HeldLeases:
         if sequence is None:
             return "unneeded"
         if field := difference(config.fingerprint, ticket.fingerprint):
-            self._warn(f"A prefiller differs from this worker in {field}. Recomputing.")
+            self._warn(f"A prefill worker differs from this one in {field}. Recomputing.")
             return "mismatched"
         fits = (
             ticket.tokens == sequence.prefill_end

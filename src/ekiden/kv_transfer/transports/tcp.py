@@ -113,7 +113,7 @@ class TcpConnector:
         except OSError as error:
             self._warn_once(
                 endpoint,
-                "Cannot reach a prefiller's tcp connector at %s: %s. If the prefiller is up, "
+                "Cannot reach a prefill worker's tcp connector at %s: %s. If the worker is up, "
                 "open that port to this host, and fix its number with --engine-port.",
                 addresses.join(host, port),
                 error.strerror or error,

@@ -1,1 +1,0 @@
-"""Another path to `ekiden.frontend.limits`."""

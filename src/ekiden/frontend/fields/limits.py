@@ -1,1 +1,0 @@
-from ekiden.frontend.limits import *  # noqa: F403
