@@ -7,12 +7,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from ekiden.frontend import limits
-from ekiden.frontend.validation import convert, expecting, invalid_value
+from ekiden.frontend.validation import DIGITS_TOO, convert, expecting, invalid_value
 from ekiden.structured_output.params import StructuredOutputsParams, check_structured_outputs
 
 _INT32_MAX = 2**31 - 1
 
 Count = Annotated[int, Meta(ge=0, le=_INT32_MAX)]
+_TokenId = Annotated[Count, DIGITS_TOO]
 NumChoices = Annotated[int, Meta(ge=1, le=limits.MAX_N)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -24,9 +25,9 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 CacheSalt = Annotated[str, Meta(max_length=limits.MAX_SALT_CHARACTERS)]
 _StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Stop = _StopString | Annotated[Sequence[_StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
-StopTokenIds = Annotated[Sequence[Count], Meta(max_length=limits.MAX_STOP_TOKENS)]
+StopTokenIds = Annotated[Sequence[_TokenId], Meta(max_length=limits.MAX_STOP_TOKENS)]
 LogitBias = Annotated[
-    Mapping[Count, Annotated[float, Meta(ge=-100, le=100)]],
+    Mapping[_TokenId, Annotated[float, Meta(ge=-100, le=100)]],
     Meta(
         max_length=limits.MAX_BIASED_TOKENS,
         extra_json_schema={"propertyNames": {"pattern": "^[0-9]{1,10}$"}},

@@ -1,5 +1,6 @@
 import dataclasses
 import typing
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 import msgspec
@@ -89,6 +90,25 @@ def test_any_json_in_any_field_is_taken_or_refused_by_that_name(kind, value):
 def test_sampling_params_take_numpy_numbers():
     params = SamplingParams(top_p=np.float32(0.5), n=np.int64(2), logit_bias={np.int32(7): 1})
     assert msgspec.json.encode([params.top_p, params.n, params.logit_bias]) == b'[0.5,2,{"7":1.0}]'
+
+
+def test_a_token_id_may_be_written_as_text():
+    fields = {"stop_token_ids": ["5", 6], "logit_bias": {"7": 1}}
+    request = convert({"prompt": "Hi"} | fields, requests.CompletionRequest)
+    for params in (request.sampling_params(), SamplingParams(**fields)):
+        assert (params.stop_token_ids, params.logit_bias) == ([5, 6], {7: 1.0})
+
+
+@pytest.mark.parametrize("text", ["", "-1", "5.0", " 5", "9" * 10, "9" * 11])
+def test_other_text_is_no_token_id(text):
+    with pytest.raises(InvalidRequestError, match="stop_token_ids must be an integer"):
+        SamplingParams(stop_token_ids=[text])
+
+
+@pytest.mark.parametrize("value", [np.int64(1), np.array([1]), MappingProxyType({"regex": "a"})])
+def test_only_a_dict_is_an_object(value):
+    with pytest.raises(InvalidRequestError, match="structured_outputs must be an object"):
+        SamplingParams(structured_outputs=value)
 
 
 def test_a_completion_has_the_defaults_of_sampling_params():

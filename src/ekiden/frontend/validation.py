@@ -20,6 +20,7 @@ T = TypeVar("T")
 JsonObject = dict[str, Any]
 
 VERBATIM = msgspec.Meta(extra={"verbatim": True})  # for a value too large to walk in Python
+DIGITS_TOO = msgspec.Meta(extra={"digits": True})  # for an integer that may be written as "42"
 
 _ERROR_PATH = re.compile(r"`\$([^`]*)`$")
 _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
@@ -120,6 +121,8 @@ def _normalize(value: Any, declared: info.Type, param: str) -> Any:
         return value
     kind = _member(declared, value)
     if isinstance(value, str):
+        if _extra(declared, "digits") and value.isdecimal() and len(value) <= 10:
+            return int(value)
         if isinstance(kind, info.StrType | info.LiteralType):
             check_unicode(param, value)
         elif not isinstance(kind, info.AnyType) and not value.isascii():
@@ -131,7 +134,9 @@ def _normalize(value: Any, declared: info.Type, param: str) -> Any:
     elif isinstance(kind, info.FloatType):
         if not isinstance(value, int) and isinstance(value, Real):  # a huge int would overflow
             return float(value)
-    elif isinstance(kind, info.StructType) and isinstance(value, dict):
+    elif isinstance(kind, info.StructType):
+        if not isinstance(value, dict):  # msgspec would index it, and skip `normalize`
+            raise invalid_value(param, value, _describe(declared))
         return _normalize_struct(value, kind, param)
     elif isinstance(kind, info.ListType) and isinstance(value, list | tuple):
         if not _is_too_long(value, kind):
@@ -140,7 +145,7 @@ def _normalize(value: Any, declared: info.Type, param: str) -> Any:
                 _normalize(entry, item, f"{param}[{index}]" if indexed else param)
                 for index, entry in enumerate(value)
             ]
-    elif isinstance(kind, info.DictType) and isinstance(kind.key_type, info.IntType):
+    elif isinstance(kind, info.DictType) and _extra(kind.key_type, "digits"):
         return _normalize_id_map(value, kind, param)
     return value
 
@@ -165,12 +170,10 @@ def _normalize_struct(value: JsonObject, kind: info.StructType, param: str) -> J
 def _normalize_id_map(value: Any, kind: info.DictType, param: str) -> Any:
     if not isinstance(value, dict) or _is_too_long(value, kind):
         return value
-    entries = {}
-    for key, entry in without_nulls(value).items():
-        digits = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # as JSON has keys
-        number = int(key) if digits else _normalize(key, kind.key_type, param)
-        entries[number] = _normalize(entry, kind.value_type, param)
-    return entries
+    return {
+        _normalize(key, kind.key_type, param): _normalize(entry, kind.value_type, param)
+        for key, entry in without_nulls(value).items()
+    }
 
 
 def _explain(message: str, value: Any, declared: info.Type, param: str) -> InvalidRequestError:
