@@ -1,6 +1,5 @@
-"""The front end: OpenAI's routes, and everything that deals in text.
+"""Everything between text and token ids, with no HTTP.
 
-A request comes in through `http`, or from `LLM`, and `frontend` is the one way on from there.
-`intake` turns it into token ids, `workers` has it run, and `generation` turns the outputs into
-text. `fields` and `text` hold the parts that those are made of.
+A request comes from `ekiden.api` or `LLM`. `input_processor` turns it into token ids, `async_llm`
+submits it to `engine_client`, and `output_processor` turns the outputs into text.
 """

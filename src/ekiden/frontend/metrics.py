@@ -243,7 +243,7 @@ _BY_WORKER: tuple[tuple[_Family, str, str, list[str], Callable[[WorkerStatus], _
     (_GAUGE, "quarantined_blocks", "Held for failed transfers.", [], _field("quarantined_blocks")),
     (_COUNTER, "prompt_tokens", "Prompt tokens, by origin.", ["source"], _prompt_tokens),
     (_COUNTER, "generated_tokens", "Tokens written.", [], _field("generated_tokens")),
-    (_COUNTER, "drafted_tokens", "Speculation's guesses.", ["outcome"], _field("drafted_tokens")),
+    (_COUNTER, "drafted_tokens", "Draft tokens.", ["outcome"], _field("drafted_tokens")),
     (_COUNTER, "preemptions", "Sequences put back in the queue.", [], _field("preemptions")),
     (_COUNTER, "handoffs", "Tickets received.", ["outcome"], _field("handoffs")),
     (_COUNTER, "leases_ended", "Leases that have ended.", ["cause"], _field("leases_ended")),
