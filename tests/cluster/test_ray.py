@@ -159,6 +159,7 @@ def test_a_lost_nodes_worker_starts_again_on_another(cluster, two_node_server, l
     assert server.wait_gone() == 0
     assert "Traceback" not in server.output, server.output
     wait_cleared(cluster.head, cluster.other)
+    assert {actor["State"] for actor in cluster.actors()} == {"DEAD"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
