@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ekiden.kv_cache.block_pool import BlockPool
 from ekiden.kv_cache.layout import Layout
+from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.events import Command, Send
 from ekiden.protocol.messages import Message
 from ekiden.protocol.tickets import Fingerprint
@@ -35,6 +36,8 @@ class CoreConfig:
     # How long before a step should end the next is scheduled. Scheduling it any earlier would
     # make the requests that arrive meanwhile wait for one more step.
     lookahead_seconds: float = 0.002
+    costs: Costs = field(default_factory=Costs)  # until the engine sends a `CostsMeasured`
+    targets: Targets = field(default_factory=Targets)
     lease_seconds: float
     transfer_timeout_seconds: float
 

@@ -2,12 +2,15 @@
 
 from typing import assert_never
 
+from ekiden.core.admission import Admission
 from ekiden.core.context import Context, CoreConfig, InvariantError
 from ekiden.core.draining import Drain
 from ekiden.core.grammar_masks import GrammarMasks
 from ekiden.core.handoff.granted_leases import GrantedLeases
+from ekiden.core.handoff.handovers import Handovers
 from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.handoff.stores import Stores
+from ekiden.core.policy import Policy
 from ekiden.core.request_queues import RequestQueues
 from ekiden.core.scheduler import Scheduler
 from ekiden.core.sequence import Cause, Phase, SequenceState
@@ -16,8 +19,9 @@ from ekiden.core.speculation import Speculation
 from ekiden.core.stats import Stats
 from ekiden.core.steps import Chunk, StepsInFlight
 from ekiden.core.validation import validate_request
-from ekiden.kv_cache.sizing import longest_sequence
+from ekiden.kv_cache.sizing import longest_sequence, transfer_bytes
 from ekiden.protocol import events, messages, status
+from ekiden.protocol.costs import Targets
 from ekiden.protocol.forward_batch import SequenceOutput
 from ekiden.protocol.requests import Export, Exported, Failed, Finish, Generate, Output
 from ekiden.protocol.scheduler_output import StepDone
@@ -44,11 +48,25 @@ class EngineCore:
         self._masks = GrammarMasks(context)
         self._speculation = Speculation(context)
         self._drain = Drain(context)
+        self._policy = Policy(context, self._queues)
+        self._handovers = Handovers(self._in_flight)
+        admission = Admission(
+            context,
+            self._queues,
+            self._loader,
+            self._stores,
+            self._snapshots,
+            self._masks,
+            self._stats,
+        )
         self._scheduler = Scheduler(
             context,
             self._queues,
+            self._policy,
+            admission,
             self._in_flight,
             self._loader,
+            self._handovers,
             self._snapshots,
             self._masks,
             self._speculation,
@@ -80,6 +98,8 @@ class EngineCore:
                 self._leases.revoke_link(link)
                 self._loader.unreachable(link)
                 self._drain.disconnected(link)
+            case events.CostsMeasured(costs):
+                self._policy.set_costs(costs)
             case events.Shutdown(seconds):
                 self._drain.shut_down(seconds)
             case _:
@@ -88,6 +108,8 @@ class EngineCore:
     def plan(self, now: float) -> list[events.Command]:
         context, queues = self._context, self._queues
         context.timers.advance(now)
+        for sequence in self._handovers.ready():
+            self._hand_over(sequence)
         while (queues.running or queues.waiting) and self._start_step():
             pass
         if self._in_flight or not queues.waiting or queues.active:
@@ -102,6 +124,25 @@ class EngineCore:
 
     def next_deadline(self) -> float | None:
         return self._context.timers.next_deadline()
+
+    def info(self, pid: int) -> status.EngineInfo:
+        """What a router needs to know, in order to place requests here."""
+        config = self._context.config
+        per_token, per_sequence = transfer_bytes(config.layout)
+        return status.EngineInfo(
+            boot=config.boot,
+            pid=pid,
+            fingerprint=config.fingerprint,
+            vocab_size=config.vocab_size,
+            max_model_len=config.max_model_len,
+            cache_tokens=self.cache_tokens,
+            max_num_seqs=config.max_num_seqs,
+            pool_tokens=longest_sequence(config.layout, config.pool_blocks, 2**48),
+            bytes_per_token=per_token,
+            bytes_per_sequence=per_sequence,
+            costs=self._policy.costs,
+            targets=config.targets,
+        )
 
     def status(self) -> status.EngineStatus:
         pools = tuple(
@@ -133,8 +174,15 @@ class EngineCore:
                 self._loader.offer(next(iter(choices.values()), None), ticket)
             case messages.Abort(request, choice):
                 self._abort(link, request, choice)
+            case messages.Handover(request, choice, export_id):
+                if sequence := self._requests.get((link, request), {}).get(choice):
+                    self._handovers.begin(sequence, export_id)
+                else:
+                    self._context.send(link, Exported(export_id, None))
+            case Targets():
+                self._policy.set_targets(message)
             case messages.Ping(serial):
-                self._context.send(link, messages.Pong(serial, self.status()))
+                self._context.send(link, messages.Pong(serial, self.status(), self._policy.costs))
             case messages.Describe():
                 self._context.emit(events.SendModelFiles(link))
             case messages.Draining():
@@ -165,7 +213,14 @@ class EngineCore:
             self._loader.offer(None, request.ticket)
             context.send(link, failure)
             return
-        sequences = [SequenceState(context, link, request, c) for c in request.goal.choices]
+        if isinstance(request.goal, Export) and request.goal.cached_only:
+            self._loader.offer(None, request.ticket)
+            context.send(link, Exported(request.id, self._leases.grant_cached(link, request)))
+            return
+        sequences = [
+            SequenceState(context, link, request, choice, submit.waited_seconds)
+            for choice in request.goal.choices
+        ]
         self._requests[link, request.id] = {sequence.choice: sequence for sequence in sequences}
         for sequence in sequences:
             self._stats.open(sequence)
@@ -178,7 +233,7 @@ class EngineCore:
         # Skip a step instead of preempting while a save holds blocks: it only copies memory.
         step = self._scheduler.schedule(may_preempt=not self._stores.saving)
         if step is None:
-            self._scheduler.admit(None)
+            self._scheduler.start_loads()
             return False
         if has_work := bool(step.chunks or step.before):
             self._in_flight.submit(step)
@@ -247,9 +302,19 @@ class EngineCore:
         if chunk.end == sequence.prefill_end:
             self._close(sequence, "length")
         elif (
-            in_parts and finished > chunk.start and (part := self._leases.grant(sequence, finished))
+            in_parts
+            and finished > chunk.start
+            and (part := self._leases.grant(sequence, finished, complete=False))
         ):
             self._context.send(sequence.link, Exported(sequence.request.id, part, final=False))
+
+    def _hand_over(self, sequence: SequenceState) -> None:
+        """End a stream that moves to another worker, and lease its KV cache if it has all of it."""
+        export_id, end, ticket = self._handovers.end(sequence), len(sequence.tokens) - 1, None
+        assert export_id is not None
+        if sequence.phase is Phase.RUNNING and sequence.num_computed_tokens == end:
+            ticket = self._leases.grant(sequence, end, name=export_id)
+        self._close(sequence, Exported(export_id, ticket))
 
     def _take_mask(self, mask: events.MaskReady) -> None:
         if (sequence := self._masks.take(mask)) and not mask.grammar_bitmask:
@@ -279,7 +344,7 @@ class EngineCore:
             failure = Failed(head.request.id, "unavailable", "Stuck transfers fill the cache.")
             self._fail(head, failure)
 
-    def _close(self, sequence: SequenceState, ending: Output | Failed | Finish) -> None:
+    def _close(self, sequence: SequenceState, ending: Output | Exported | Failed | Finish) -> None:
         """The only exit: sends the final output, releases remote leases, and frees the blocks."""
         self._queues.move(sequence, Cause.CLOSE)
         request, choices = sequence.request, self._requests[sequence.link, sequence.request.id]
@@ -289,9 +354,18 @@ class EngineCore:
         last = self._last_message(sequence, ending) if isinstance(ending, str) else ending
         if not (choices and isinstance(last, Failed)):  # one failure covers the whole request
             self._context.send(sequence.link, last)
+        if export_id := self._handovers.end(sequence):
+            self._context.send(sequence.link, Exported(export_id, None))
         self._loader.forget(sequence, "aborted")
         self._stores.stop_asking(sequence)
-        for part in (self._masks, self._snapshots, self._speculation, self._scheduler, self._stats):
+        for part in (
+            self._masks,
+            self._snapshots,
+            self._speculation,
+            self._scheduler,
+            self._policy,
+            self._stats,
+        ):
             part.forget(sequence)
         # A step in flight may still write the blocks, so it takes them over.
         sequence.tables.clear(heir=self._in_flight.release(sequence))

@@ -1,4 +1,4 @@
-"""The sequences in each phase, in the order in which they are served."""
+"""The sequences in each phase, oldest first. `Policy` chooses among them."""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -1,19 +1,22 @@
-"""Continuous batching: admission, preemption, and how many tokens each sequence runs in a step."""
+"""Continuous batching: which sequences run in a step, how many tokens each, and preemption."""
 
+from ekiden.core.admission import Admission, NoRoomError
 from ekiden.core.context import Context
 from ekiden.core.grammar_masks import GrammarMasks
+from ekiden.core.handoff.handovers import Handovers
 from ekiden.core.handoff.kv_loader import KVLoader
+from ekiden.core.policy import Policy
 from ekiden.core.request_queues import RequestQueues
 from ekiden.core.sequence import Cause, Phase, SequenceState
 from ekiden.core.snapshots import Snapshots
 from ekiden.core.speculation import Speculation
 from ekiden.core.stats import Stats
 from ekiden.core.steps import Chunk, Step, StepsInFlight
-from ekiden.kv_cache.prefix_cache import in_pool, resume_position
 from ekiden.protocol.forward_batch import PromptLogprobs
 from ekiden.protocol.requests import Generate
 from ekiden.protocol.scheduler_output import Sample
 
+MIN_CHUNK_TOKENS = 4  # a step's first prefill gets this many, however long they take
 _PLAIN_SAMPLE = Sample()
 
 
@@ -22,8 +25,11 @@ class Scheduler:
         self,
         context: Context,
         queues: RequestQueues,
+        policy: Policy,
+        admission: Admission,
         in_flight: StepsInFlight,
         loader: KVLoader,
+        handovers: Handovers,
         snapshots: Snapshots,
         masks: GrammarMasks,
         speculation: Speculation,
@@ -33,14 +39,20 @@ class Scheduler:
         self._context = context
         self._config = context.config
         self._queues = queues
+        self._policy = policy
+        self._admission = admission
         self._in_flight = in_flight
         self._loader = loader
+        self._handovers = handovers
         self._snapshots = snapshots
         self._masks = masks
         self._speculation = speculation
         self._stats = stats
         # A request's other choices, which fork from its first when the prefill ends.
         self._forks: dict[SequenceState, list[SequenceState]] = {}
+        self._short_of_blocks = (
+            False  # then no load may overtake the prompt that is waiting for them
+        )
 
     def add(self, sequences: list[SequenceState], first: bool = False) -> None:
         """Queue the choices of one request."""
@@ -62,33 +74,72 @@ class Scheduler:
         step = Step(self._context.serial())
         if not self._in_flight:
             self._make_room(may_preempt)
-        # Decodes before prefills, so that a long prompt cannot take a stream's turn.
-        for sequence in sorted(self._queues.running, key=_is_prefilling):
-            self._add_chunk(step, sequence)
-        self.admit(step)
+        prompts = []
+        for sequence in list(self._queues.running):
+            if sequence.end - sequence.num_scheduled_tokens > 1:
+                prompts.append(sequence)
+            else:
+                self._add_chunk(step, sequence, 1)
+        self._short_of_blocks = False
+        self._add_prompts(step, prompts)
         self._speculation.add_drafts(step)
         self._snapshots.add_copies(step)
         return step
 
-    def admit(self, step: Step | None) -> None:
-        """Admit from the head of the queue. A load needs no step, so it can start at any time."""
-        queues = self._queues
-        while queues.waiting and queues.active < self._config.max_num_seqs:
-            sequence = next(iter(queues.waiting))
-            position = self._cached_position(sequence)
-            if plan := self._loader.plan(sequence, position):
-                in_place = self._loader.reserve(sequence, plan)
-            elif step and self._budget(step) and not self._is_being_computed(sequence, position):
-                in_place = self._resume(step, sequence, position)
-            else:
-                in_place = None
-            if in_place is None:
-                return
-            self._masks.ask(sequence)
-            self._snapshots.choose_positions(sequence)
-            self._stats.admitted(sequence, position, in_place)
-            if step and sequence.phase is Phase.RUNNING:
-                self._add_chunk(step, sequence)
+    def start_loads(self) -> None:
+        """Between steps, admit the sequences that need no compute to begin."""
+        if not self._short_of_blocks and self._has_slot():
+            self._add_prompts(None, [])
+
+    def _add_prompts(self, step: Step | None, running: list[SequenceState]) -> None:
+        """Give the time that the streams leave to prompts, running or waiting, in policy order."""
+        queues, policy, admission = self._queues, self._policy, self._admission
+        waiting = list(queues.waiting) if self._has_slot() else []
+        loads = {sequence for sequence in waiting if admission.may_load(sequence)}
+        if step is None:
+            waiting = [sequence for sequence in waiting if sequence in loads]
+        if not (running or waiting):
+            return
+        streams = [s for s in queues.running if s.has_output or s.num_pending_tokens]
+        count, context = len(streams), sum(s.num_scheduled_tokens for s in streams)
+        seconds = policy.prefill_seconds(count, context) if step else 0.0
+        share = policy.targets.prefill_share(policy.costs, count, context)
+        least = MIN_CHUNK_TOKENS
+        for sequence in policy.order(running + waiting, share):
+            has_time = step is not None and seconds > 0 and self._budget(step) > 0
+            if not (has_time or loads):
+                break
+            loads.discard(sequence)
+            if sequence in queues.waiting:
+                sequence = self._admit(sequence, step if has_time else None, count, context)
+            if step and has_time and sequence in queues.running and sequence not in step.chunks:
+                start = sequence.num_scheduled_tokens
+                fits = min(policy.costs.tokens_within(seconds, start), self._budget(step))
+                self._add_chunk(step, sequence, max(int(fits), least))
+                if (end := sequence.num_scheduled_tokens) > start:
+                    seconds -= policy.costs.prefill(start, end) + policy.costs.token
+                    least = 1
+        if step:
+            policy.charge(step)
+
+    def _admit(
+        self, sequence: SequenceState, step: Step | None, streams: int, context: int
+    ) -> SequenceState:
+        """Returns the sequence to prefill in its turn: itself, or one that it is waiting for."""
+        if self._short_of_blocks or not self._has_slot():
+            return sequence
+        if leader := self._admission.leader(sequence):
+            return leader
+        is_new_stream = isinstance(sequence.goal, Generate) and not sequence.has_output
+        if not is_new_stream or self._policy.has_time_for_another_stream(streams, context):
+            try:
+                self._admission.admit(sequence, step)
+            except NoRoomError:
+                self._short_of_blocks = True  # or smaller prompts would take every block freed
+        return sequence
+
+    def _has_slot(self) -> bool:
+        return self._queues.active < self._config.max_num_seqs
 
     def _can_look_ahead(self) -> bool:
         """Whether every stream can join a step that is scheduled before its last token is known.
@@ -107,51 +158,22 @@ class Scheduler:
         return True
 
     def _make_room(self, may_preempt: bool) -> None:
-        """Give each running sequence room for one more token, by preempting the youngest."""
+        """Give each running sequence room for one more token, by preempting others."""
         for sequence in list(self._queues.running):
             wanted = sequence.num_scheduled_tokens + 1
             while sequence.phase is Phase.RUNNING and sequence.tables.grow(wanted) < wanted:
-                if not may_preempt:
+                victim = self._policy.victim()
+                # A transfer or a save ends soon, and until then its blocks could not be reused.
+                if not may_preempt or victim.phase is Phase.LOADING:
                     break
-                self._preempt(next(reversed(self._queues.running)))
+                self._preempt(victim)
 
     def _preempt(self, sequence: SequenceState) -> None:
+        self._loader.unreserve(sequence)
         self._in_flight.release(sequence)
         sequence.free_blocks()
         self._queues.move(sequence, Cause.PREEMPT)
         self.preemptions += 1
-
-    def _cached_position(self, sequence: SequenceState) -> int:
-        if not self._config.prefix_caching:
-            return 0
-        # The last token always runs, and so does any whose logits a prompt logprob still needs.
-        known = sequence.prompt_logprobs
-        limit = len(sequence.tokens) - 1 if known is None else len(known)
-        has = in_pool(self._context.block_pool, sequence.block_hashes)
-        return resume_position(self._config.layout, has, limit)
-
-    def _is_being_computed(self, sequence: SequenceState, position: int) -> bool:
-        """Whether a step in flight completes the next block of its prompt, for it to reuse."""
-        size = self._config.layout.block_size
-        index, boundary = position // size, position + size
-        if not self._config.prefix_caching or boundary > sequence.prefill_end:
-            return False
-        return any(
-            chunk.start < boundary <= min(chunk.end, len(other.tokens))
-            and other.block_hashes[index] == sequence.block_hashes[index]
-            for step in self._in_flight
-            for other, chunk in step.chunks.items()
-        )
-
-    def _resume(self, step: Step, sequence: SequenceState, position: int) -> int | None:
-        copies = sequence.tables.resume(sequence.block_hashes, position, sequence.end, step.holder)
-        if copies is None:
-            return None
-        step.before += copies
-        sequence.start_at(position)
-        self._loader.forget(sequence, "unneeded")
-        self._queues.move(sequence, Cause.ADMIT)
-        return position
 
     def _budget(self, step: Step) -> int:
         return self._config.max_num_batched_tokens - step.num_tokens
@@ -161,15 +183,17 @@ class Scheduler:
         goal, end = sequence.goal, sequence.end
         if not isinstance(goal, Generate):
             return end
+        if sequence in self._handovers:
+            return 0
         is_whole = end - len(sequence.request.prompt) == goal.max_tokens
         return end - 1 if is_whole or (goal.grammar and not self._masks.bitmask(sequence)) else end
 
-    def _add_chunk(self, step: Step, sequence: SequenceState) -> None:
+    def _add_chunk(self, step: Step, sequence: SequenceState, most: int) -> None:
         start = sequence.num_scheduled_tokens
         if sequence.num_computed_tokens == sequence.end:
-            step.nothing_to_compute.append(sequence)
+            step.nothing_to_compute[sequence] = None
             return
-        end = min(self._limit(sequence), start + self._budget(step))
+        end = min(self._limit(sequence), start + most, start + self._budget(step))
         if end > start + 1:
             stops = self._snapshots.positions(sequence)
             if sequence in self._forks:
@@ -208,7 +232,7 @@ class Scheduler:
                 continue
             self._stats.forked(parent, child)
             copies = None
-            if self._queues.active < self._config.max_num_seqs:
+            if self._has_slot():
                 copies = child.tables.fork(parent.tables, parent.prefill_end, step.holder)
             if copies is None:
                 self._queues.enqueue(child, first=True)
@@ -217,8 +241,4 @@ class Scheduler:
             child.start_at(parent.prefill_end)
             self._masks.fork(parent, child)
             self._queues.move(child, Cause.ADMIT)
-            self._add_chunk(step, child)
-
-
-def _is_prefilling(sequence: SequenceState) -> bool:
-    return sequence.end - sequence.num_scheduled_tokens > 1
+            self._add_chunk(step, child, 1)

@@ -21,7 +21,7 @@ class Phase(Enum):
     RESERVED = auto()  # holds blocks for its prompt, and waits for a ticket
     LOADING = auto()
     RUNNING = auto()
-    PREEMPTED = auto()  # has freed its blocks, and waits at the head of the queue
+    PREEMPTED = auto()  # has freed its blocks, and waits to be admitted again
     CLOSED = auto()
 
 
@@ -49,6 +49,8 @@ TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
     (Phase.RESERVED, Cause.LOAD_FAILED): Phase.PREEMPTED,
     (Phase.LOADING, Cause.LOAD_FAILED): Phase.PREEMPTED,
     (Phase.RUNNING, Cause.PREEMPT): Phase.PREEMPTED,
+    (Phase.RESERVED, Cause.PREEMPT): Phase.PREEMPTED,
+    (Phase.PREEMPTED, Cause.ASK_STORES): Phase.LOOKUP,
     (Phase.PREEMPTED, Cause.ADMIT): Phase.RUNNING,
     (Phase.PREEMPTED, Cause.RESERVE): Phase.RESERVED,
     **{(phase, Cause.CLOSE): Phase.CLOSED for phase in Phase if phase is not Phase.CLOSED},
@@ -56,7 +58,9 @@ TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
 
 
 class SequenceState:
-    def __init__(self, context: Context, link: str, request: Request, choice: int) -> None:
+    def __init__(
+        self, context: Context, link: str, request: Request, choice: int, waited: float = 0.0
+    ) -> None:
         goal = request.goal
         self.serial = context.serial()
         self.link = link
@@ -64,6 +68,9 @@ class SequenceState:
         self.goal = goal
         self.choice = choice
         self.arrived = context.timers.now
+        self.waiting_since = self.arrived - waited  # when the front end got it, on our clock
+        self.call = (link, request.call or request.id)
+        self.has_output = bool(goal.output)
         self.phase = Phase.QUEUED
         self.tables = BlockTables(
             context.config.layout, context.block_pool, ("sequence", self.serial)
@@ -146,6 +153,7 @@ class SequenceState:
     def append_tokens(self, goal: Generate, tokens: Tokens) -> Finish | None:
         """Append one step's sampled tokens, as far as the first that ends the answer."""
         self.num_pending_tokens -= 1
+        self.has_output = True
         for token in tokens:
             self.tokens.append(token)
             if token in goal.stop_tokens:

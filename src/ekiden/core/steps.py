@@ -40,7 +40,7 @@ class Step:
     chunks: dict[SequenceState, Chunk] = field(default_factory=dict)
     before: list[BlockCopy] = field(default_factory=list)
     snapshots: dict[SequenceState, list[BlockCopy]] = field(default_factory=dict)
-    nothing_to_compute: list[SequenceState] = field(default_factory=list)  # fully cached exports
+    nothing_to_compute: dict[SequenceState, None] = field(default_factory=dict)  # cached exports
 
     @property
     def holder(self) -> Holder:

@@ -27,6 +27,17 @@ def longest_sequence(layout: Layout, totals: Sequence[int], limit: int) -> int:
     return bisect.bisect_left(range(1, limit + 1), True, key=too_long)
 
 
+def transfer_bytes(layout: Layout) -> tuple[int, int]:
+    """What a hand-off moves for each token, and once: whole windows and recurrent state."""
+    full = sum(group.block_bytes for group in layout.groups if group.kind is Kind.FULL)
+    once = sum(
+        group.block_bytes * blocks_to_run(layout, group, group.window)
+        for group in layout.groups
+        if group.kind is not Kind.FULL
+    )
+    return full // layout.block_size, once
+
+
 def size_pools(layout: Layout, budget_bytes: int, max_model_len: int) -> list[int]:
     """Provide first for one long sequence, then for as many typical ones as will fit."""
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ekiden.protocol.costs import Costs
 from ekiden.protocol.messages import Granted, Message
 from ekiden.protocol.requests import Grammar, Tokens
 from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput, StepDone
@@ -20,6 +21,10 @@ class Accepted(Struct, frozen=True):
 
 class Disconnected(Struct, frozen=True):
     link: str
+
+
+class CostsMeasured(Struct, frozen=True):
+    costs: Costs
 
 
 class Shutdown(Struct, frozen=True):
@@ -149,7 +154,16 @@ class Warn(Struct, frozen=True):
 
 
 Event = (
-    Accepted | Received | Disconnected | StepDone | Settled | Stuck | Found | MaskReady | Shutdown
+    Accepted
+    | Received
+    | Disconnected
+    | StepDone
+    | Settled
+    | Stuck
+    | Found
+    | MaskReady
+    | Shutdown
+    | CostsMeasured
 )
 Command = (
     Send

@@ -4,11 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.requests import Exported, Failed, Output, Request
 from ekiden.protocol.status import EngineInfo, EngineStatus
 from ekiden.protocol.tickets import LeaseId, Ticket
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 RequestStage = Literal[
     "queue", "wait", "transfer", "prefill", "decode"
@@ -34,6 +35,7 @@ class Submit(Struct, frozen=True, tag=True):
 
     request: Request
     remote_from: int | None = None
+    waited_seconds: float = 0.0  # in the front end, which counts towards the TTFT target
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -48,6 +50,14 @@ class Abort(Struct, frozen=True, tag=True):
 
     id: str
     choice: int | None = None
+
+
+class Handover(Struct, frozen=True, tag=True):
+    """Stop one choice and lease its KV cache. The answer is an `Exported` under `export_id`."""
+
+    id: str
+    choice: int
+    export_id: str
 
 
 class Describe(Struct, frozen=True, tag=True):
@@ -80,6 +90,7 @@ class Progress(Struct, frozen=True, tag=True):
 class Pong(Struct, frozen=True, tag=True):
     serial: int
     status: EngineStatus
+    costs: Costs | None = None
 
 
 class ModelFiles(Struct, frozen=True, tag=True):
@@ -138,7 +149,7 @@ class Denied(Struct, frozen=True, tag=True):
     op: OpId
 
 
-ToEngine = Submit | Offer | Abort | Describe | Ping
+ToEngine = Submit | Offer | Abort | Handover | Targets | Describe | Ping
 FromEngine = (
     EngineInfo | Output | Exported | Failed | Reserved | Progress | Pong | ModelFiles | Draining
 )

@@ -49,6 +49,7 @@ class Export(Struct, frozen=True, tag=True):
     """Compute all but the last token, and lease that cache to whoever brings the ticket."""
 
     in_parts: bool = False  # also lease finished chunks while later ones are computed
+    cached_only: bool = False  # compute nothing: lease the longest cached prefix, at once
     # Like `Generate`, it is one sequence in an engine.
     choices: ClassVar[tuple[int, ...]] = (0,)
     output: ClassVar[Tokens] = ()
@@ -59,7 +60,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     prompt: Tokens
     goal: Generate | Export
     cache_salt: str = ""
-    ticket: Ticket | None = None  # from an outside router
+    ticket: Ticket | None = None  # for its prefill, or for a prefix that ends at a block boundary
+    priority: int = 0  # lower goes first
+    call: str = ""  # shared by the prompts of one API call, so that calls can share an engine
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.tickets import Fingerprint
 
 
@@ -59,6 +60,12 @@ class EngineInfo(Struct, frozen=True, tag=True):
     vocab_size: int
     max_model_len: int
     cache_tokens: int  # the longest sequence that its pools can hold
+    max_num_seqs: int = 64
+    pool_tokens: int = 2**48  # of all sequences together
+    bytes_per_token: int = 0  # that a transfer moves, besides `bytes_per_sequence`
+    bytes_per_sequence: int = 0
+    costs: Costs = Costs()
+    targets: Targets = Targets()
 
 
 class WorkerStatus(Struct, frozen=True):

@@ -9,6 +9,7 @@ from ekiden.protocol.messages import (
     Claim,
     Confirmed,
     Granted,
+    Handover,
     Message,
     Offer,
     OpId,
@@ -28,6 +29,7 @@ class Audit:
         self._config = config
         self._writers: dict[Block, str] = {}
         self._open: dict[tuple[str, str], set[int]] = {}
+        self._handovers: dict[tuple[str, str], tuple[str, int]] = {}  # by export id
         self._owed: dict[LeaseId, None] = {}
         self._released: set[LeaseId] = set()
         self._unanswerable: set[OpId] = set()
@@ -38,6 +40,8 @@ class Audit:
         if isinstance(message, Submit):
             goal, ticket = message.request.goal, message.request.ticket
             self._open.setdefault((link, message.request.id), set(goal.choices))
+        elif isinstance(message, Handover):
+            self._handovers[link, message.export_id] = (message.id, message.choice)
         elif isinstance(message, Offer):
             ticket = message.ticket
         elif (
@@ -55,6 +59,12 @@ class Audit:
         if isinstance(message, Granted | Confirmed) and message.op in self._unanswerable:
             self._fail("vouched for a lease from before its restart")
         if not isinstance(message, Output | Exported | Failed):
+            return
+        if (link, message.id) in self._handovers:
+            name, choice = self._handovers[link, message.id]
+            self._open.get((link, name), set()).discard(choice)
+            if not self._open.get((link, name)):
+                self._open.pop((link, name), None)
             return
         choices = self._open.get((link, message.id), set())
         choice = message.choice if isinstance(message, Output) else min(choices, default=0)

@@ -17,7 +17,6 @@ from ekiden.protocol.events import (
 )
 from ekiden.protocol.requests import Exported
 from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput
-from ekiden.protocol.status import EngineInfo
 from ekiden.sim.audit import Audit
 from ekiden.sim.connectors import Connectors, StoreContents
 from ekiden.sim.executor import VirtualExecutor
@@ -40,14 +39,7 @@ class Engine(Process):
         self.model = DigestModel(config.layout, config.pool_blocks)
         self.executor = VirtualExecutor(self)
         self.links: dict[str, End] = {}
-        self.info = EngineInfo(
-            config.boot,
-            0,
-            config.fingerprint,
-            config.vocab_size,
-            config.max_model_len,
-            self.core.cache_tokens,
-        )
+        self.info = self.core.info(pid=0)
         self.on_crash: Action = self.kill
         self._network = network
         self._engines = engines

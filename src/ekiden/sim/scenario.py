@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ekiden.core.context import CoreConfig
 from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.kv_cache.sizing import blocks_to_run
+from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.tickets import Fingerprint
 from ekiden.sim.model import VOCAB_SIZE
 
@@ -88,6 +89,8 @@ def random_config(rng: random.Random, scenario: Scenario, address: str, boot: st
         speculation_rows=rng.choice((0, 12, 12)),
         max_steps_in_flight=rng.choice((1, 2, 2, 2, 3)),
         lookahead_seconds=rng.choice((0.005, 1.0, 1.0)),
+        costs=rng.choice((Costs(), Costs(0.005, 0.002, 0.001, 1e-5, 1e-5, 0.002, 1e-4))),
+        targets=Targets(rng.choice((None, 0.01, 0.2)), rng.choice((None, 0.02, 0.05))),
         lease_seconds=rng.choice((0.03, 0.3, 1.0)),
         transfer_timeout_seconds=rng.choice((0.05, 0.4)),
     )

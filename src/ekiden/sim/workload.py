@@ -60,7 +60,14 @@ class Workload:
             prompt_logprobs=rng.random() < 0.1,
             grammar=Grammar("digests", (0,)) if rng.random() < 0.15 else None,
         )
-        return Request("", prompt, goal, cache_salt=rng.choice(("", "", "", "salt")))
+        return Request(
+            "",
+            prompt,
+            goal,
+            cache_salt=rng.choice(("", "", "", "salt")),
+            priority=rng.choice((0, 0, 0, 1, -1)),
+            call=rng.choice(("", "", "large")),
+        )
 
     def _named(self, request: Request) -> Request:
         self._serial += 1

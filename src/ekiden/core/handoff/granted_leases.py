@@ -9,8 +9,10 @@ from ekiden.core.context import Context
 from ekiden.core.sequence import SequenceState
 from ekiden.core.stats import Stats
 from ekiden.kv_cache.layout import Kind
+from ekiden.kv_cache.prefix_cache import in_pool, resume_position
 from ekiden.protocol.events import SendGrant
 from ekiden.protocol.messages import Claim, Confirmed, Denied, Granted, Release
+from ekiden.protocol.requests import Request
 from ekiden.protocol.tickets import TICKET_VERSION, LeaseId, Ticket, digest_tokens, sign
 
 MAX_AGE_TERMS = 10  # renewals never keep a lease for longer than this many times --lease-seconds
@@ -39,17 +41,21 @@ class GrantedLeases:
     def __len__(self) -> int:
         return len(self._live)
 
-    def grant(self, sequence: SequenceState, tokens: int) -> Ticket | None:
-        """Lease a sequence's first `tokens` positions, unless that is nothing or too much."""
+    def grant(
+        self, sequence: SequenceState, tokens: int, complete: bool = True, name: str | None = None
+    ) -> Ticket | None:
+        """Lease a sequence's first `tokens` positions, unless that is nothing or too much.
+
+        An `Abort` of `name`, which is by default the request's id, revokes the lease.
+        """
         context, config = self._context, self._context.config
-        complete = tokens == sequence.prefill_end
         blocks = sequence.tables.covering(tokens, complete)
         if not any(blocks) or not self._may_pin(sequence, blocks):
             return None
-        serial, request = next(self._serials), sequence.request
+        serial, name = next(self._serials), name or sequence.request.id
         latest_expiry = context.timers.now + MAX_AGE_TERMS * config.lease_seconds
-        self._live[serial] = _Lease(sequence.link, request.id, blocks, latest_expiry)
-        self._by_request.setdefault((sequence.link, request.id), []).append(serial)
+        self._live[serial] = _Lease(sequence.link, name, blocks, latest_expiry)
+        self._by_request.setdefault((sequence.link, name), []).append(serial)
         for group, ids in enumerate(blocks):
             context.block_pool.hold(("lease", serial), group, ids)
             self._pinned[group].update(ids)
@@ -67,6 +73,24 @@ class GrantedLeases:
             cached_tokens=self._stats.cached_tokens(sequence),
         )
         return sign(ticket, config.cluster_key)
+
+    def grant_cached(self, link: str, request: Request) -> Ticket | None:
+        """Lease a prompt's longest cached prefix. It takes no slot, step or new block."""
+        context, sequence = self._context, SequenceState(self._context, link, request, 0)
+        has = in_pool(context.block_pool, sequence.block_hashes)
+        position = resume_position(context.config.layout, has, sequence.prefill_end)
+        if not position:
+            return None
+        copies = sequence.tables.resume(
+            sequence.block_hashes, position, position, sequence.tables.holder
+        )
+        assert copies == []
+        self._stats.open(sequence)
+        self._stats.cached_elsewhere(sequence, position)
+        ticket = self.grant(sequence, position)
+        self._stats.forget(sequence)
+        sequence.free_blocks()
+        return ticket
 
     def claim(self, link: str, claim: Claim) -> None:
         config = self._context.config

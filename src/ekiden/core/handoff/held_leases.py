@@ -27,7 +27,9 @@ class HeldLeases:
         self._context = context
         self._warned: set[str] = set()
 
-    def acquire(self, ticket: Ticket, sequence: SequenceState | None) -> HeldLease | None:
+    def acquire(
+        self, ticket: Ticket, sequence: SequenceState | None, until: int
+    ) -> HeldLease | None:
         """Return a lease that is renewed until released, or None if the ticket is of no use."""
         if not is_authentic(ticket, self._context.config.cluster_key):
             # No release either: the address in an unsigned ticket cannot be trusted.
@@ -35,7 +37,7 @@ class HeldLeases:
             self._warn("A ticket was not signed with this worker's cluster key. Recomputing.")
             return None
         held = HeldLease(self._context.serial(), ticket)
-        if rejection := self._rejection(ticket, sequence):
+        if rejection := self._rejection(ticket, sequence, until):
             self.close(held, rejection)
             return None
         self._schedule_renewal(held)
@@ -53,18 +55,14 @@ class HeldLeases:
         if held.ticket.complete or outcome not in ("loaded", "unneeded"):
             self.outcomes[outcome] += 1
 
-    def _rejection(self, ticket: Ticket, sequence: SequenceState | None) -> str | None:
+    def _rejection(self, ticket: Ticket, sequence: SequenceState | None, until: int) -> str | None:
         config = self._context.config
         if sequence is None:
             return "unneeded"
         if field := difference(config.fingerprint, ticket.fingerprint):
             self._warn(f"A prefill worker differs from this one in {field}. Recomputing.")
             return "mismatched"
-        fits = (
-            ticket.tokens == sequence.prefill_end
-            if ticket.complete
-            else ticket.tokens < sequence.prefill_end
-        )
+        fits = ticket.tokens == until if ticket.complete else ticket.tokens < until
         identity, key = sequence.identity, config.cluster_key
         if not fits or ticket.digest != digest_tokens(identity, ticket.tokens, key):
             return "other_tokens"

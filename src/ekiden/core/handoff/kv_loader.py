@@ -31,7 +31,6 @@ from ekiden.kv_cache.layout import Kind
 from ekiden.kv_cache.prefix_cache import in_pool, tail
 from ekiden.protocol.events import Fetch, Span, Transfer
 from ekiden.protocol.messages import Claim, Granted, OpId, Reserved
-from ekiden.protocol.requests import Generate
 from ekiden.protocol.tickets import Ticket
 
 
@@ -39,6 +38,7 @@ from ekiden.protocol.tickets import Ticket
 class _Peer:
     """A prefill worker that may yet serve a sequence."""
 
+    until: int  # the position up to which it supplies KV cache
     remote_from: int = 0
     asked: bool = True
     next: HeldLease | None = None
@@ -78,28 +78,37 @@ class KVLoader:
     def expect(self, sequence: SequenceState, remote_from: int | None) -> None:
         """Note whether a peer may prefill a new sequence."""
         ticket = sequence.request.ticket
-        # An export must be computed here, and prompt logprobs need the prompt's logits.
-        eligible = isinstance(sequence.goal, Generate) and sequence.prompt_logprobs is None
-        held = self.held_leases.acquire(ticket, sequence if eligible else None) if ticket else None
+        until, size = sequence.prefill_end, self._layout.block_size
+        if ticket and 0 < ticket.tokens < until and ticket.tokens % size == 0:
+            until = ticket.tokens  # a copy of a prefix
+        eligible = sequence.prompt_logprobs is None  # those need the prompt's logits
+        held = ticket and self.held_leases.acquire(ticket, sequence if eligible else None, until)
         if held and not held.ticket.complete:
             self.held_leases.close(held, "other_tokens")
         elif held:
-            self._peers[sequence] = _Peer(next=held)
+            self._peers[sequence] = _Peer(until, next=held)
         elif eligible and remote_from is not None:
-            self._peers[sequence] = _Peer(remote_from, asked=False)
+            self._peers[sequence] = _Peer(until, remote_from, asked=False)
         if ticket and eligible and sequence not in self._peers:
             self._stats.set_origin(sequence, "fallback")
+
+    def has_source(self, sequence: SequenceState) -> bool:
+        return sequence in self._peers or bool(self._stores.offers(sequence))
 
     def plan(self, sequence: SequenceState, resumable: int) -> LoadPlan | None:
         peer, offers = self._peers.get(sequence), self._stores.offers(sequence)
         if not (peer or offers) or self.transfers.quarantine_is_full:
             return None
 
+        if peer and peer.until <= resumable:
+            peer = None
+
         def peer_pays(position: int) -> bool:
             return peer is not None and len(sequence.tokens) - position >= peer.remote_from
 
         local = in_pool(self._context.block_pool, sequence.block_hashes)
-        return make_plan(self._layout, local, offers, resumable, sequence.prefill_end, peer_pays)
+        until = peer.until if peer else len(sequence.tokens) - 1
+        return make_plan(self._layout, local, offers, resumable, until, peer_pays)
 
     def reserve(self, sequence: SequenceState, plan: LoadPlan) -> int | None:
         """Reserve blocks. Returns how many tokens need no loading, or None if there is no room."""
@@ -118,16 +127,21 @@ class KVLoader:
 
     def offer(self, sequence: SequenceState | None, ticket: Ticket | None) -> None:
         peer = self._peers.get(sequence) if sequence else None
-        held = self.held_leases.acquire(ticket, sequence if peer else None) if ticket else None
+        until = peer.until if peer else 0
+        held = ticket and self.held_leases.acquire(ticket, sequence if peer else None, until)
         if sequence is None or peer is None:
             return
-        if held is None:
+        if not held:
             self._fail(sequence, None, "unneeded")
             return
         if peer.next:  # each ticket covers all that the one before did
             self.held_leases.close(peer.next, "unneeded")
         peer.next = held
         self._go_on(sequence)
+
+    def unreserve(self, sequence: SequenceState) -> None:
+        """It is preempted between two loads. Its peer goes on, for when it is admitted again."""
+        self._reservations.pop(sequence, None)
 
     def forget(self, sequence: SequenceState, outcome: str) -> None:
         """Cancel a sequence's load and release its leases. Every exit from loading comes here."""

@@ -53,6 +53,17 @@ class Stores:
             self._ask(sequence, have, count)
         self._refresh(sequence, have)
 
+    def look_up_evicted(self, sequence: SequenceState, position: int) -> bool:
+        """Ask, once, for a preempted sequence whose blocks are being evicted. Says whether it did."""
+        if not self._names or sequence in self._offers or sequence.prompt_logprobs is not None:
+            return False
+        size = self._context.config.layout.block_size
+        if position // size == (count := (len(sequence.tokens) - 1) // size):
+            return False
+        self.stop_asking(sequence)
+        self._ask(sequence, 0, count)  # from the start, since more may go before it has room
+        return True
+
     def found(self, op: int, present: tuple[bool, ...]) -> None:
         if op in self._refreshes:
             self._save_missing(self._refreshes.pop(op), present)
