@@ -71,7 +71,7 @@ class Admission:
         return None
 
     def admit(self, sequence: SequenceState, step: Step | None) -> None:
-        """Start a load or, given a step, the prefill. With neither, the sequence goes on waiting."""
+        """Start a load or, given a step, the prefill. With neither, it goes on waiting."""
         position = self._cached_position(sequence)
         if sequence.phase is Phase.PREEMPTED and self._stores.look_up_evicted(sequence, position):
             return

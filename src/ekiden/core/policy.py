@@ -26,7 +26,7 @@ from ekiden.protocol.costs import MIN_PREFILL_SHARE, Costs, Targets
 
 OVERDUE_TTFTS = 10  # a prompt is overdue once it has waited this many times the target
 OVERDUE_SHARE = 0.1
-# With no stream to pace it, a step may take this share of the TTFT target. A new prompt waits for it.
+# With no stream to pace it, a step may take this share of the TTFT target. New prompts wait for it.
 STEP_SHARE_OF_TTFT = 1 / 8
 DEADLINE_MARGIN = 0.05  # of the TTFT target, for the front end and for errors of prediction
 
@@ -92,7 +92,7 @@ class Policy:
                 self._overdue_debt = max(self._overdue_debt + debt, 0)
 
     def victim(self) -> SequenceState:
-        """Whom to preempt: the lowest priority; then a prompt before a stream; then the youngest."""
+        """Whom to preempt: the lowest priority, then a prompt before a stream, then the youngest."""
         queues = self._queues
         return max(
             reversed([*queues.running, *queues.reserved]),

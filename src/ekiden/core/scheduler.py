@@ -50,9 +50,7 @@ class Scheduler:
         self._stats = stats
         # A request's other choices, which fork from its first when the prefill ends.
         self._forks: dict[SequenceState, list[SequenceState]] = {}
-        self._short_of_blocks = (
-            False  # then no load may overtake the prompt that is waiting for them
-        )
+        self._short_of_blocks = False  # then no load may overtake the prompt that needs them
 
     def add(self, sequences: list[SequenceState], first: bool = False) -> None:
         """Queue the choices of one request."""

@@ -61,6 +61,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     max_model_len: int
     cache_tokens: int  # the longest sequence that its pools can hold
     max_num_seqs: int = 64
+    prefix_caching: bool = True
     pool_tokens: int = 2**48  # of all sequences together
     bytes_per_token: int = 0  # that a transfer moves, besides `bytes_per_sequence`
     bytes_per_sequence: int = 0

@@ -1,17 +1,20 @@
-"""The workers that a router can reach: which have its model, and which have gone silent."""
+"""The workers that a router can reach: which have its model, which are slow, and which are silent."""
 
 from collections.abc import Callable
 from functools import partial
 
 from ekiden.protocol.events import Send, Warn
-from ekiden.protocol.messages import Message, Ping
+from ekiden.protocol.messages import Message, Ping, Pong
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import difference
 from ekiden.router.events import Hangup, RouterCommand
-from ekiden.router.policy import Worker
+from ekiden.router.worker import Worker
 from ekiden.timers import Timers
 
 PINGS_PER_TIMEOUT = 5
+# A worker is slow if its steps or its pings take this many times as long as the best worker's.
+SLOW_FACTOR = 10
+MIN_SLOW_PING_SECONDS = 0.04
 
 
 class WorkerRegistry:
@@ -28,6 +31,7 @@ class WorkerRegistry:
         self._timers = timers
         self._emit = emit
         self._on_lost = on_lost
+        self._slow: set[Worker] = set()  # that we have warned of
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.link] = worker
@@ -41,6 +45,7 @@ class WorkerRegistry:
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.link]
         self._timers.cancel(worker)
+        self._slow.discard(worker)
         self._on_lost(worker)
 
     def pin_model(self) -> None:
@@ -60,20 +65,45 @@ class WorkerRegistry:
             if num_tokens <= worker.info.cache_tokens and self.serves(worker.info)
         ]
 
-    def prefill_workers(self, decode_worker: Worker, num_tokens: int) -> list[Worker]:
-        """Those that can hand off a prompt of this length to `decode_worker`."""
+    def prefill_workers(self, num_tokens: int) -> list[Worker]:
+        """Those that can hand off a prompt of this length."""
         return [
             worker
             for worker in self.workers.values()
             if worker.role == "prefill"
             and not worker.draining
             and num_tokens <= worker.info.cache_tokens
-            and worker.info.fingerprint == decode_worker.info.fingerprint
         ]
 
     def send(self, worker: Worker, message: Message) -> None:
         if self.workers.get(worker.link) is worker:
             self._emit(Send(worker.link, message))
+
+    def on_pong(self, worker: Worker, pong: Pong) -> None:
+        if pong.costs is not None:
+            worker.set_costs(pong.costs)
+        if pong.serial == 0 and worker.pings:  # the others answer requests for its status
+            worker.round_trips.append(self._timers.now - worker.pings.popleft())
+            worker.round_trip = sorted(worker.round_trips)[1]
+            self._judge_speed(worker)
+
+    def _judge_speed(self, worker: Worker) -> None:
+        """Against the other workers, since a stall in the router delays all pings alike."""
+        workers = self.workers.values()
+        usual = SLOW_FACTOR * min(other.round_trip for other in workers)
+        worker.lag = (
+            worker.round_trip if worker.round_trip > max(usual, MIN_SLOW_PING_SECONDS) else 0
+        )
+        step, best = worker.costs.decode(1, 0), min(other.costs.decode(1, 0) for other in workers)
+        if not worker.lag and step <= SLOW_FACTOR * best:
+            self._slow.discard(worker)
+        elif worker not in self._slow:
+            self._slow.add(worker)
+            text = (
+                f"{worker.link} is much slower than the other workers, so it gets less work: a step "
+                f"takes {1000 * step:,.1f} ms, and a ping {1000 * worker.round_trip:,.1f} ms."
+            )
+            self._emit(Warn(text))
 
     def _warn_if_different(self, worker: Worker) -> None:
         if self._reference is None:
@@ -91,5 +121,6 @@ class WorkerRegistry:
             self.remove(worker)
             return
         worker.unanswered_pings += 1
+        worker.pings.append(self._timers.now)
         self.send(worker, Ping())
         self._timers.set(worker, self._ping_seconds, partial(self._ping, worker))

@@ -1,39 +1,26 @@
-"""A client's request as the router sees it, and the attempts to serve it."""
+"""A client's request as the router sees it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import assert_never
 
 from msgspec.structs import replace
 
 from ekiden.protocol.requests import Export, Generate, Request
-from ekiden.router.policy import Worker, prefix_hashes
-from ekiden.router.trace import RequestTrace, Route, TraceSpan
+from ekiden.router.attempts import Attempt
+from ekiden.router.prefix_index import prefix_hashes
+from ekiden.router.trace import RequestTrace, Route
+from ekiden.router.worker import Load
 
 # Poison-request isolation: requests that may be crashing workers run one at a time, so that the
 # one at fault is the only one to go on crashing them, and to fail.
 ISOLATE_AFTER_CRASHES = 2
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
-    """One request to one worker. Each has a fresh id, so that late messages are ignored."""
-
-    state: "RequestState"
-    request: Request
-    worker: Worker
-    weight: int  # its share of the worker's load
-    span: TraceSpan
-    choices: list[int] = field(default_factory=list)  # those still open
-    decode: "Attempt | None" = None  # for the export of a hand-off: the decode that waits for it
-    export: "Attempt | None" = None  # for a decode: the export that serves it
-    done: bool = False  # a finished export, kept until its leases end
-
-
 class RequestState:
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
         self.trace = RequestTrace(request.id, len(request.prompt), now)
-        self.prefix_hashes = prefix_hashes(request)
+        self._hashes = prefix_hashes(request)
         self.max_length = len(request.prompt)
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
         self.delivered: dict[int, list[int]]
@@ -66,7 +53,19 @@ class RequestState:
             [fresh] if fresh else []
         )
 
-    def remainder(self, name: str, choices: list[int]) -> Request:
+    def hashes(self, choice: int) -> Sequence[int]:
+        """Of the prompt, and of what this choice has written."""
+        output = self.delivered[choice]
+        return prefix_hashes(self.request, output, self._hashes) if output else self._hashes
+
+    def load(self, choices: list[int]) -> Load:
+        """What these choices ask of the worker that writes them."""
+        if not choices or isinstance(self.request.goal, Export):
+            return Load()
+        prompt, written = len(self.request.prompt), sum(len(self.delivered[c]) for c in choices)
+        return Load(len(choices), prompt * len(choices) + written, prompt + written)
+
+    def remainder(self, choices: list[int]) -> Request:
         """The request that continues these choices from their last delivered token."""
         goal, output = self.request.goal, tuple(self.delivered[choices[0]])
         match goal:
@@ -77,9 +76,7 @@ class RequestState:
                 pass
             case _:
                 assert_never(goal)
-        return replace(
-            self.request, id=name, goal=goal, ticket=None if output else self.request.ticket
-        )
+        return replace(self.request, goal=goal, ticket=None if output else self.request.ticket)
 
 
 def is_prefill_only(request: Request) -> bool:
@@ -94,12 +91,12 @@ def is_prefill_only(request: Request) -> bool:
             assert_never(request.goal)
 
 
-def export_request(name: str, request: Request) -> Request | None:
+def export_request(request: Request) -> Request | None:
     """The prefill half of a hand-off, if `request` has one. It inherits every other field."""
     match request.goal:
         case Generate() as goal:
             prompt = request.prompt + goal.output
-            return replace(request, id=name, prompt=prompt, goal=Export(in_parts=True), ticket=None)
+            return replace(request, prompt=prompt, goal=Export(in_parts=True), ticket=None)
         case Export():
             return None
         case _:

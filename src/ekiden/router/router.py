@@ -5,16 +5,18 @@ seed determine the rest of the answer. A slow reader is parked and resumed in th
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
+from ekiden.protocol.costs import Targets
 from ekiden.protocol.events import Disconnected, Received
-from ekiden.protocol.messages import Abort, Draining, Message, Offer, Progress, Reserved, Submit
-from ekiden.protocol.requests import Exported, Failed, Output
+from ekiden.protocol.messages import Abort, Draining, Message, Offer, Pong, Progress, Reserved
+from ekiden.protocol.requests import Exported, Failed, Generate, Output
 from ekiden.protocol.status import EngineInfo
 from ekiden.protocol.tickets import Ticket
+from ekiden.router.attempts import Attempt, Attempts
 from ekiden.router.events import (
     Connected,
     Deliver,
@@ -26,26 +28,29 @@ from ekiden.router.events import (
     Start,
     Stop,
 )
-from ekiden.router.policy import Worker, choose_worker
+from ekiden.router.handoffs import Handoffs
+from ekiden.router.moves import Moves
+from ekiden.router.placement import Job, Placement, Placer
+from ekiden.router.rebalancing import rebalance
 from ekiden.router.registry import WorkerRegistry
-from ekiden.router.request_state import (
-    Attempt,
-    RequestState,
-    export_request,
-    forced_route,
-    is_prefill_only,
-)
+from ekiden.router.request_state import RequestState, forced_route, is_prefill_only
+from ekiden.router.roles import Roles
+from ekiden.router.worker import Worker
 from ekiden.timers import Timers
 
-STREAM_WEIGHT = 128  # what a running choice adds to a worker's load, in tokens of prefill
 FAIL_AFTER_CRASHES = 4
 RETRY_SECONDS = 0.25
+FIRST_ANSWER_TOKENS = 128  # the expected length of an answer, until some have ended
+ANSWERS_AVERAGED = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    min_remote_prefill_tokens: int
     worker_timeout_seconds: float
+    min_remote_prefill_tokens: int | None = None  # None hands off by predicted time
+    targets: Targets = field(default_factory=Targets)
+    rebalance_seconds: float = 0.1  # how often roles and streams are reconsidered
+    settled_tokens: int = 16  # a stream moves for balance with this many behind it, and ahead
     outage_seconds: float = 60.0  # how long a request waits when no worker can serve it
     pause_seconds: float = 300.0  # how long a client may leave its stream unread
 
@@ -63,11 +68,20 @@ class Router:
             config.worker_timeout_seconds, self._timers, self._commands.append, self._fail_over
         )
         self.workers = self._registry.workers
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts = Attempts(self._registry, self._timers)
+        self._handoffs = Handoffs(self._attempts, self._registry, self._timers)
+        self._moves = Moves(self._attempts, self._registry, self._dispatch)
+        self._roles = Roles()
+        self._answer_tokens: float = FIRST_ANSWER_TOKENS
         self._parked: dict[RequestState, None] = {}  # waiting for a worker, or to run in isolation
         self._isolated: RequestState | None = None
         self._retry_parked = False
-        self._serial = 0
+
+    @property
+    def decisions(self) -> dict[str, int]:
+        """How often each has happened."""
+        moves, copies, changes = self._moves.count, self._handoffs.copies, self._roles.changes
+        return {"stream_moved": moves, "prefix_copied": copies, "role_changed": changes}
 
     def handle(self, event: RouterEvent, now: float) -> None:
         self._timers.advance(now)
@@ -80,6 +94,7 @@ class Router:
                 self._registry.pin_model()
                 self.requests[request.id] = state = RequestState(request, now)
                 self._dispatch(state)
+                self._rebalance_later()
             case Stop(name, choice) if name in self.requests:
                 self._stop(self.requests[name], choice)
             case Pause(name, paused) if name in self.requests:
@@ -87,8 +102,7 @@ class Router:
             case Discard(ticket):
                 self._discard(ticket)
             case Connected(link, role, info):
-                self._registry.add(Worker(link, role, info))
-                self._retry_parked = True
+                self._connect(Worker(link, role, info, self._config.targets))
             case Disconnected(link) if link in self.workers:
                 self._registry.remove(self.workers[link])
 
@@ -99,7 +113,7 @@ class Router:
             for state in list(self._parked):
                 self._dispatch(state)
         # With no request left, no attempt may be left either: nothing would ever end it.
-        assert self.requests or not (self._attempts or self._parked or self._isolated)
+        assert self.requests or not (self._attempts.by_id or self._parked or self._isolated)
         commands = self._commands.copy()
         self._commands.clear()  # in place, since the registry appends to it too
         return commands
@@ -112,12 +126,30 @@ class Router:
 
     # Workers
 
+    def _connect(self, worker: Worker) -> None:
+        self._registry.add(worker)
+        if self._config.targets != Targets():
+            self._registry.send(worker, self._config.targets)
+        self._retry_parked = True
+        self._rebalance()
+
+    def _rebalance(self) -> None:
+        for worker in self._roles.update(self.workers.values(), self._timers.now):
+            self._handoffs.cancel_exports_to(worker)
+        rebalance(self._attempts, self._registry, self._moves, self._config.settled_tokens)
+        self._rebalance_later()
+
+    def _rebalance_later(self) -> None:
+        if self.requests and len(self.workers) > 1 and "rebalance" not in self._timers:
+            self._timers.set("rebalance", self._config.rebalance_seconds, self._rebalance)
+
     def _fail_over(self, worker: Worker) -> None:
-        lost = [attempt for attempt in self._attempts.values() if attempt.worker is worker]
+        lost = [attempt for attempt in self._attempts if attempt.worker is worker]
         for attempt in lost:
-            self._end_attempt(attempt)
-        lost = [attempt for attempt in lost if not attempt.done]
-        for state in dict.fromkeys(attempt.state for attempt in lost):
+            self._attempts.end(attempt)
+        lost = [attempt for attempt in lost if not attempt.is_done]
+        computing = [a for a in lost if a.parent is None or self._handoffs.is_export(a)]
+        for state in dict.fromkeys(a.state for a in computing if a.is_submitted):
             self.failovers += 1
             state.trace.record_failover(worker.link)
             state.crash_count += 1
@@ -125,10 +157,14 @@ class Router:
                 text = f"{state.crash_count} workers in a row were lost while serving this request."
                 self._finish(state, Failed(state.request.id, "unavailable", text))
         for attempt in lost:
-            if attempt.decode is None:
+            if attempt.parent is None:
                 self._dispatch(attempt.state)
-            elif attempt.decode.request.id in self._attempts:
-                self._start_export(attempt.decode)
+            elif attempt.parent not in self._attempts:
+                continue
+            elif self._handoffs.is_export(attempt):
+                self._handoffs.export(attempt.parent)
+            else:
+                self._attempts.give_up(attempt)
 
     def _receive(self, worker: Worker, messages: Iterable[Message]) -> None:
         worker.unanswered_pings = 0
@@ -137,23 +173,32 @@ class Router:
                 self._on_output(message)
             elif isinstance(message, Reserved | Exported | Failed | Progress):
                 self._on_update(message)
+            elif isinstance(message, Pong):
+                self._registry.on_pong(worker, message)
             elif isinstance(message, Draining):
                 worker.draining = True
+                self._rebalance()
 
     def _on_update(self, message: Reserved | Exported | Failed | Progress) -> None:
-        attempt = self._attempts.get(message.id)
-        if attempt is None or attempt.done:
+        attempt = self._attempts.by_id.get(message.id)
+        if attempt is None or attempt.is_done:
             return
         match message:
-            case Reserved() if attempt.export is None:
-                self._start_export(attempt)
+            case Reserved() if attempt.parent is None and not attempt.has_output:
+                self._handoffs.export(attempt)
+            case Exported() if attempt.parent is not None:
+                self._attempts.exported(attempt, message)
             case Exported():
-                self._on_exported(attempt, message)
+                self._attempts.prefilled(attempt)
+                self._attempts.end(attempt, abort=False)  # its lease is now the client's
+                self._finish(attempt.state, replace(message, id=attempt.state.request.id))
+            case Failed() if attempt.parent is not None:
+                self._attempts.give_up(attempt)
             case Failed():
                 self._on_failed(attempt, message)
-            case Progress():
-                state, threshold = attempt.state, self._config.min_remote_prefill_tokens
-                state.trace.record_progress(attempt.span, message, threshold, self._timers.now)
+            case Progress() if attempt.span is not None:
+                least, now = attempt.remote_from or 0, self._timers.now
+                attempt.state.trace.record_progress(attempt.span, message, least, now)
 
     # Requests
 
@@ -181,48 +226,53 @@ class Router:
     def _start_attempt(
         self, state: RequestState, choices: list[int], workers: list[Worker]
     ) -> None:
-        request = state.remainder(self._new_attempt_id(), choices)
-        prefill = is_prefill_only(request)
-        worker = choose_worker(workers, state.prefix_hashes, prefill)
-        assert worker is not None
-        weight = len(request.prompt) if prefill else STREAM_WEIGHT * len(choices)
-        span = state.trace.start_span(worker.link, self._timers.now)
-        attempt = Attempt(state, request, worker, weight, span, choices)
-        state.attempts.append(attempt)
-        state.ticket_sent = True
-        hand_off = not prefill and self._prefill_workers(attempt)
-        span.route = forced_route(attempt, may_hand_off=bool(hand_off))
-        self._submit(attempt, self._config.min_remote_prefill_tokens if hand_off else None)
+        request, load, hashes = (
+            state.remainder(choices),
+            state.load(choices),
+            state.hashes(choices[0]),
+        )
+        goal = request.goal
+        is_scored = isinstance(goal, Generate) and goal.prompt_logprobs  # so no cache is of use
+        stays_put = is_scored or state.needs_isolation
+        job = Job(
+            length=len(request.prompt) + len(goal.output),
+            hashes=() if is_scored else hashes,
+            load=load,
+            answer_tokens=self._expected_tokens(goal) if isinstance(goal, Generate) else 0,
+            may_copy=not (stays_put or request.ticket),
+        )
+        placer = Placer(job, workers, self._timers.now, self._config.min_remote_prefill_tokens)
+        if is_prefill_only(request):
+            prefill = placer.best_prefill(workers)
+            assert prefill is not None
+            placement = Placement(prefill.worker, prefill, None)
+        else:
+            exporters = [] if stays_put else self._registry.prefill_workers(job.length)
+            placement = placer.best(workers, exporters)
+        attempt = self._attempts.open(state, request, placement.worker, choices)
+        attempt.hashes, state.ticket_sent = hashes, True
+        attempt.route = placement.route or forced_route(attempt, placement.remote_from is not None)
+        self._attempts.set_load(attempt, load)
+        self._roles.observe(placement.prefill.work)
+        self._handoffs.start(attempt, placement)
 
-    def _prefill_workers(self, decode: Attempt) -> list[Worker]:
-        # A prefill worker never hands off, so two workers cannot deadlock.
-        if decode.worker.role == "prefill" or decode.state.needs_isolation:
-            return []
-        return self._registry.prefill_workers(decode.worker, len(decode.request.prompt))
-
-    def _start_export(self, decode: Attempt) -> None:
-        state, request = decode.state, export_request(self._new_attempt_id(), decode.request)
-        worker = choose_worker(self._prefill_workers(decode), state.prefix_hashes, prefill=True)
-        if worker is None or request is None:
-            self._registry.send(decode.worker, Offer(decode.request.id, None))
-            return
-        weight = len(request.prompt) - worker.cached_tokens(state.prefix_hashes)
-        span = state.trace.start_span(worker.link, self._timers.now, is_export=True)
-        decode.export = Attempt(state, request, worker, weight, span, decode=decode)
-        self._submit(decode.export, None)
+    def _expected_tokens(self, goal: Generate) -> float:
+        left = goal.max_tokens - len(goal.output)
+        return min(left, self._answer_tokens) if goal.stop_tokens else left
 
     def _on_output(self, output: Output) -> None:
         """This runs for every token, so in steady state it calls no other method."""
-        attempt = self._attempts.get(output.id)
+        attempt = self._attempts.by_id.get(output.id)
         if attempt is None or output.choice not in attempt.choices:
             return
         state = attempt.state
         delivered = state.delivered[output.choice]
         if output.position != len(delivered):
             return
-        if attempt.export is not None:
-            self._end_attempt(attempt.export)
-        if attempt.span.stage != "decode":
+        if not attempt.has_output:
+            attempt.has_output = True
+            self._attempts.prefilled(attempt)
+        if attempt.span is not None and attempt.span.stage != "decode":
             attempt.span.enter("decode", self._timers.now)
         state.crash_count, state.refused_since = 0, None
         if self._isolated is state:
@@ -235,26 +285,12 @@ class Router:
         if output.finish:
             self._end_choice(state, output.choice)
 
-    def _on_exported(self, attempt: Attempt, exported: Exported) -> None:
-        state, decode = attempt.state, attempt.decode
-        if decode is None:
-            self._end_attempt(attempt, abort=False)  # its lease is now the client's
-            self._finish(state, replace(exported, id=state.request.id))
-            return
-        if exported.final:
-            attempt.done = True
-            attempt.span.end(self._timers.now)
-            attempt.worker.remove_attempt(attempt.weight)
-        self._registry.send(decode.worker, Offer(decode.request.id, exported.ticket))
-
     def _on_failed(self, attempt: Attempt, failed: Failed) -> None:
         state, now = attempt.state, self._timers.now
         if state.refused_since is None:
             state.refused_since = now
-        self._end_attempt(attempt)
-        if attempt.decode is not None:
-            self._registry.send(attempt.decode.worker, Offer(attempt.decode.request.id, None))
-        elif failed.cause == "invalid" or now - state.refused_since > self._config.outage_seconds:
+        self._attempts.end(attempt)
+        if failed.cause == "invalid" or now - state.refused_since > self._config.outage_seconds:
             self._finish(state, replace(failed, id=state.request.id))
         else:
             state.refused_by = attempt.worker.link
@@ -265,7 +301,7 @@ class Router:
             self._finish(state)
         elif choice in state.delivered:
             for attempt in state.attempts:
-                if choice in attempt.choices:
+                if choice in attempt.choices and attempt.is_submitted:
                     self._registry.send(attempt.worker, Abort(attempt.request.id, choice))
             self._end_choice(state, choice)
 
@@ -281,12 +317,19 @@ class Router:
             self._dispatch(state)
 
     def _end_choice(self, state: RequestState, choice: int) -> None:
-        del state.delivered[choice]
         for attempt in [attempt for attempt in state.attempts if choice in attempt.choices]:
             attempt.choices.remove(choice)
+            if attempt.has_output:  # the next turn of a chat starts with this answer
+                attempt.worker.prefixes.add(state.hashes(choice), computed=True)
             if not attempt.choices:
-                self._end_attempt(attempt, abort=False)
-        if not state.delivered:
+                self._attempts.end(attempt, abort=False)
+            elif not attempt.is_submitted:  # it waits for a copy, and names the stopped choice
+                self._attempts.end(attempt)
+        written = len(state.delivered.pop(choice))
+        self._answer_tokens += (written - self._answer_tokens) / ANSWERS_AVERAGED
+        if state.delivered:
+            self._dispatch(state)
+        else:
             self._finish(state)
 
     def _fail_after(self, state: RequestState, seconds: float, text: str) -> None:
@@ -305,7 +348,7 @@ class Router:
 
     def _abort_attempts(self, state: RequestState) -> None:
         for attempt in list(state.attempts):
-            self._end_attempt(attempt)
+            self._attempts.end(attempt)
         self._parked.pop(state, None)
         self._end_isolation(state)
 
@@ -313,37 +356,7 @@ class Router:
         if self._isolated is state:
             self._isolated, self._retry_parked = None, True
 
-    # Attempts
-
-    def _new_attempt_id(self) -> str:
-        self._serial += 1
-        return str(self._serial)
-
-    def _submit(self, attempt: Attempt, remote_from: int | None) -> None:
-        worker = attempt.worker
-        self._attempts[attempt.request.id] = attempt
-        worker.add_attempt(attempt.weight)
-        worker.chosen_at = self._serial
-        worker.remember(attempt.state.prefix_hashes)
-        self._registry.send(worker, Submit(attempt.request, remote_from))
-
-    def _end_attempt(self, attempt: Attempt, abort: bool = True) -> None:
-        """Forget an attempt. The abort also ends any lease whose release did not get through."""
-        if self._attempts.pop(attempt.request.id, None) is None:
-            return
-        if not attempt.done:
-            attempt.worker.remove_attempt(attempt.weight)
-        attempt.span.end(self._timers.now)
-        if abort:
-            self._registry.send(attempt.worker, Abort(attempt.request.id))
-        if attempt.decode is not None:
-            attempt.decode.export = None
-        else:
-            attempt.state.attempts.remove(attempt)
-        if attempt.export is not None:
-            self._end_attempt(attempt.export)
-
     def _discard(self, ticket: Ticket) -> None:
         # Any engine releases a ticket that is offered for a request it does not have.
-        if worker := choose_worker(self.workers.values(), (), prefill=False):
+        if worker := min(self.workers.values(), key=lambda worker: worker.draining, default=None):
             self._registry.send(worker, Offer("", ticket))

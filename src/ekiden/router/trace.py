@@ -20,6 +20,8 @@ Route = Literal[
     "isolated",
     "scored",
     "exported",
+    "sooner_here",
+    "copied",
 ]
 
 _BY_ORIGIN: dict[Origin, Route] = {
@@ -38,7 +40,7 @@ class TraceSpan:
     events: list[tuple[RequestStage | Literal["several"], float]]
     stage: RequestStage = "queue"  # of the last event
     ended: float | None = None
-    route: Route | None = None  # if the router left the worker no choice
+    route: Route | None = None  # if the router chose against a hand-off
     received: float | None = None  # when the worker got the request, on our clock
 
     def enter(self, stage: RequestStage, now: float) -> None:
@@ -65,6 +67,7 @@ class RequestTrace:
     route: Route | None = None  # of the first span that reached prefill or decode
     failed_over_from: list[str] = field(default_factory=list)
     preempted: bool = False
+    moves: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     first_token: float | None = None
@@ -92,9 +95,9 @@ class RequestTrace:
             self.preempted = True
         span.enter(report.stage, min(span.received + report.age_seconds, now))
         if self.route is None and not span.is_export and report.stage in ("prefill", "decode"):
-            self.route = (
-                _BY_ORIGIN.get(report.origin) or span.route or self._why_local(report, remote_from)
-            )
+            is_copy = span.route == "copied" and report.origin == "peer"
+            by_origin = None if is_copy else _BY_ORIGIN.get(report.origin)
+            self.route = by_origin or span.route or self._why_local(report, remote_from)
 
     def _why_local(self, report: Progress, remote_from: int) -> Route:
         """Why a worker that could have asked for a hand-off did the prefill itself."""

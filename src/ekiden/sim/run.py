@@ -69,7 +69,7 @@ class _Run:
         front = self._front
         if self._workload.pending or front.clients or front.router.requests:
             return f"clients still wait for {list(front.clients)}"
-        if any(worker.load for worker in front.router.workers.values()):
+        if any(any(worker.load) for worker in front.router.workers.values()):
             return "the router still counts load on a worker"
         for engine in self._engines.values():
             if left := engine.audit.unfinished() if engine.alive else "not restarted":

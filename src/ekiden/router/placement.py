@@ -1,0 +1,147 @@
+"""Placement by predicted time: which worker writes an answer, and how its KV cache gets there.
+
+The cache can be computed on that worker, or on a prefill worker that hands it off. Either may
+start from a prefix that it has cached, or that it copies from a third.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ekiden.router.trace import Route
+from ekiden.router.worker import Load, Worker
+
+DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
+# A hand-off spares the streams, so it is kept until the wait for it is this share of the target.
+TOLERATED_WAIT = 0.1
+SAFE_TTFT = 0.75  # a prediction beyond this share of the target is likely to miss it
+MIN_COPY_TOKENS = 64
+MIN_COPY_SPEEDUP = 2  # over computing the prefix
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What is to be placed."""
+
+    length: int  # tokens that need KV cache before the next can be sampled
+    hashes: Sequence[int]
+    load: Load  # of its streams
+    answer_tokens: float  # how many more it is expected to write
+    may_copy: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    worker: Worker
+    source: Worker | None  # to copy a prefix from
+    start: int  # the position from which it computes
+    work: float  # seconds of compute
+    wait: float  # for the prompts ahead of it
+    seconds: float  # until it ends, with the copy and the wait
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    worker: Worker
+    prefill: Prefill  # on another worker, if it is handed off
+    remote_from: int | None  # the worker asks for a hand-off if it lacks this many tokens
+    route: Route | None = None
+
+
+class Placer:
+    """`fixed_threshold` replaces the prediction of whether to hand off."""
+
+    def __init__(
+        self, job: Job, workers: Iterable[Worker], now: float, fixed_threshold: int | None = None
+    ) -> None:
+        self._job = job
+        self._now = now
+        self._fixed_threshold = fixed_threshold
+        self._holder: Worker | None = None  # of the longest prefix that can be copied
+        self._held = 0
+        for worker in workers if job.may_copy else ():
+            if (
+                not worker.lag
+                and (held := worker.prefixes.computed_tokens(job.hashes)) > self._held
+            ):
+                self._holder, self._held = worker, held
+
+    def best_prefill(self, workers: Iterable[Worker]) -> Prefill | None:
+        """For a request that only computes KV cache. Any other role is a last resort."""
+
+        def rank(prefill: Prefill) -> tuple[bool, bool, float, int, int, int]:
+            worker = prefill.worker
+            seconds = prefill.seconds + self._wait_for_room(worker)
+            role = worker.role != "prefill"
+            return worker.draining, role, seconds, -prefill.start, *_tie_break(worker)
+
+        return min(map(self._prefill_on, workers), key=rank, default=None)
+
+    def best(self, workers: Sequence[Worker], prefill_workers: Sequence[Worker]) -> Placement:
+        """For an answer. A prefill worker is the next resort, and a draining one the last."""
+        tier = min(map(_tier, workers))
+        workers = [worker for worker in workers if _tier(worker) == tier]
+        safe = SAFE_TTFT * min(worker.ttft_target for worker in workers)
+        exporters = {
+            fingerprint: self.best_prefill(
+                worker for worker in prefill_workers if worker.info.fingerprint == fingerprint
+            )
+            for fingerprint in {worker.info.fingerprint for worker in prefill_workers}
+        }
+        options = []
+        for worker in workers:
+            # A prefill worker never hands off, so two workers cannot deadlock.
+            remote = None if worker.role == "prefill" else exporters.get(worker.info.fingerprint)
+            placement, ttft = self._route(worker, remote)
+            ttft += self._wait_for_room(worker)
+            total = ttft + self._job.answer_tokens * self._token_seconds(worker)
+            rank = (ttft > safe, total, -placement.prefill.start, *_tie_break(worker))
+            options.append((rank, placement))
+        return min(options, key=lambda option: option[0])[1]
+
+    def _route(self, worker: Worker, remote: Prefill | None) -> tuple[Placement, float]:
+        """How the KV cache should reach `worker`, and the time to the first token."""
+        job, local, fixed = self._job, self._prefill_on(worker), self._fixed_threshold
+        if remote is None:
+            return Placement(worker, local, None), local.seconds
+        threshold = DEFAULT_MIN_REMOTE_PREFILL_TOKENS if fixed is None else fixed
+        cached = worker.prefixes.expected_tokens(job.hashes)
+        if job.length - cached < threshold:
+            return Placement(worker, local, threshold), local.seconds
+        handed_off = remote.seconds + worker.transfer_seconds(job.length - cached)
+        handed_off += worker.step_seconds()
+        is_backlogged = remote.wait > TOLERATED_WAIT * worker.ttft_target
+        repeats_work = remote.start < local.start
+        if fixed is None and (is_backlogged or repeats_work) and local.seconds < handed_off:
+            # If the prefix turns out to be evicted, the worker can still ask for a hand-off.
+            fallback = 2 * (job.length - local.start) + threshold
+            return Placement(worker, local, fallback, "sooner_here"), local.seconds
+        return Placement(worker, remote, threshold), handed_off
+
+    def _prefill_on(self, worker: Worker) -> Prefill:
+        job, costs, holder = self._job, worker.costs, self._holder
+        start, source, copy = worker.prefixes.expected_tokens(job.hashes), None, 0.0
+        if holder and self._held - start >= MIN_COPY_TOKENS and worker.can_pull_from(holder):
+            seconds = worker.transfer_seconds(self._held - start)
+            if MIN_COPY_SPEEDUP * seconds < costs.prefill(start, self._held):
+                start, source, copy = self._held, holder, seconds
+        work, share = costs.prefill(start, job.length), worker.prefill_share()
+        wait = worker.backlog_seconds(self._now) / share + 2 * worker.lag
+        return Prefill(worker, source, start, work, wait, copy + wait + work / share + costs.step)
+
+    def _wait_for_room(self, worker: Worker) -> float:
+        """A full worker makes room as its streams end, each after about one answer's time."""
+        excess = worker.fullness(self._job.load) - 1
+        return excess * self._job.answer_tokens * worker.step_seconds() if excess > 0 else 0.0
+
+    def _token_seconds(self, worker: Worker) -> float:
+        """What each of its tokens costs: its own wait, and what it adds to the other streams'."""
+        before, after = worker.step_seconds(), worker.step_seconds(self._job.load)
+        return after + (after - before) * worker.load.streams
+
+
+def _tier(worker: Worker) -> tuple[bool, bool]:
+    return worker.draining, worker.role == "prefill"
+
+
+def _tie_break(worker: Worker) -> tuple[int, int]:
+    return worker.load.streams, worker.chosen_at

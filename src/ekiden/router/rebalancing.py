@@ -1,0 +1,68 @@
+"""Which streams should move: off a draining or prefill worker, and from a busy one to a free one."""
+
+from collections.abc import Iterator
+
+from ekiden.router.attempts import Attempt, Attempts
+from ekiden.router.moves import Moves
+from ekiden.router.registry import WorkerRegistry
+from ekiden.router.worker import Worker
+
+MAX_MOVES = 8  # at once, from one worker
+# A move for balance must speed a stream's steps up this much, or make room on a full worker.
+MIN_SPEEDUP = 1.3
+MAX_TARGET_FULLNESS = 0.9
+
+
+def rebalance(
+    attempts: Attempts, registry: WorkerRegistry, moves: Moves, settled_tokens: int
+) -> None:
+    streams: dict[Worker, list[Attempt]] = {}
+    for attempt in attempts:
+        if attempt.has_output:
+            attempts.set_load(attempt, attempt.state.load(attempt.choices))  # its context grows
+            streams.setdefault(attempt.worker, []).append(attempt)
+    targets = [w for w in registry.workers.values() if w.role != "prefill" and not w.draining]
+    for source, running in streams.items():
+        # With no decode worker left, a prefill worker is better than losing the cache.
+        others = targets or [w for w in registry.workers.values() if not w.draining]
+        if not (targets or source.draining):
+            continue
+        others = [w for w in others if w.can_pull_from(source)]
+        allowed = MAX_MOVES - sum(len(attempt.moving) for attempt in running)
+        for attempt, choice in _movable(running, source.draining, settled_tokens):
+            target = _target(attempt, choice, others) if allowed > 0 else None
+            if target is None:
+                break
+            moves.start(attempt, choice, target)
+            allowed -= 1
+
+
+def _movable(
+    running: list[Attempt], at_once: bool, settled_tokens: int
+) -> Iterator[tuple[Attempt, int]]:
+    """The youngest first: they have the least to copy, and probably the most still to write."""
+    for attempt in reversed(running):
+        state, resumed_at = attempt.state, len(attempt.request.goal.output)
+        for choice in list(attempt.choices):
+            written = len(state.delivered[choice])
+            left = state.max_length - len(state.request.prompt) - written
+            is_settled = min(written - resumed_at, left) >= settled_tokens
+            if written and choice not in attempt.moving and (is_settled or (at_once and left > 1)):
+                yield attempt, choice
+
+
+def _target(attempt: Attempt, choice: int, workers: list[Worker]) -> Worker | None:
+    source, state = attempt.worker, attempt.state
+    load, limit = state.load([choice]), 1 if source.draining else MAX_TARGET_FULLNESS
+    fit = (
+        worker
+        for worker in workers
+        if state.max_length <= worker.info.cache_tokens and worker.fullness(load) <= limit
+    )
+    target = min(fit, key=lambda worker: (worker.step_seconds(load), worker.load), default=None)
+    if target is None or source.draining or source.role == "prefill":
+        return target
+    # Workers' measured speeds differ by noise, which alone must not move a stream.
+    is_busier = source.lag or source.load.streams > target.load.streams + 1
+    is_slower = source.step_seconds() > MIN_SPEEDUP * target.step_seconds(load)
+    return target if (is_busier and is_slower) or source.fullness() > 1 else None

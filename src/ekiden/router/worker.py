@@ -1,0 +1,91 @@
+"""What the router knows of one worker: its load, its speed, and the times that they predict."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ekiden.protocol.costs import Costs, Targets
+from ekiden.protocol.status import EngineInfo
+from ekiden.router.prefix_index import PrefixIndex
+
+AUTO_ROLE = "auto"  # the router chooses the role, and changes it
+_LEAST_BACKLOG_SHARE = 0.1  # a prefill that has overrun its prediction is not taken for finished
+
+
+class Load(NamedTuple):
+    """What attempts ask of a worker. They are whole numbers, so the sums return to exactly zero."""
+
+    streams: int = 0  # running, or soon to run
+    context: int = 0  # the sum of their lengths
+    tokens: int = 0  # of KV cache. The choices of one request share their prompt's
+    prefill_us: int = 0  # predicted microseconds of prefill still to do
+
+
+NO_LOAD = Load()
+
+
+class Worker:
+    def __init__(self, link: str, role: str, info: EngineInfo, targets: Targets) -> None:
+        self.link = link
+        self.is_flexible = role == AUTO_ROLE
+        self.role = "decode" if self.is_flexible else role
+        self.info = info
+        self.targets = targets.over(info.targets)
+        self.load = NO_LOAD
+        self.prefixes = PrefixIndex(info.pool_tokens if info.prefix_caching else 0)
+        self.chosen_at = 0
+        self.draining = False
+        self.unanswered_pings = 0
+        self.pings: deque[float] = deque(maxlen=16)  # when those that have no answer yet were sent
+        self.round_trips: deque[float] = deque([0.0] * 3, maxlen=3)
+        self.round_trip = 0.0  # their median
+        self.lag = 0.0  # its round trip, if that is far longer than the other workers'
+        self._prefilling_since = 0.0
+        self.set_costs(info.costs)
+
+    def set_costs(self, costs: Costs) -> None:
+        self.costs = costs
+        self.ttft_target = self.targets.ttft(costs)
+        self._step_limit = self.targets.step_seconds(costs)
+
+    def replace_load(self, old: Load, new: Load, now: float) -> None:
+        if new.prefill_us < old.prefill_us or not self.load.prefill_us:
+            self._prefilling_since = now
+        self.load = Load(*(sum_ - a + b for sum_, a, b in zip(self.load, old, new, strict=True)))
+        assert min(self.load) >= 0, f"{self.link} ended an attempt twice"
+
+    def step_seconds(self, more: Load = NO_LOAD) -> float:
+        """The gap between a stream's tokens, while no prompt shares its steps."""
+        return self.costs.decode(*self._batch(more)) + self.lag
+
+    def fullness(self, more: Load = NO_LOAD) -> float:
+        """The share taken of whichever runs out first: slots, KV cache or time within the ITL."""
+        load, info, costs = self.load, self.info, self.costs
+        streams, timely = load.streams + more.streams, 0.0
+        if costs.decode(1, 0) < self._step_limit:  # otherwise no batch size meets the target
+            busy = costs.decode(streams, load.context + more.context) - costs.step
+            timely = busy / (self._step_limit - costs.step)
+        memory = (load.tokens + more.tokens) / info.pool_tokens
+        return max(streams / info.max_num_seqs, memory, timely)
+
+    def backlog_seconds(self, now: float) -> float:
+        """The compute that the prompts sent here still need."""
+        booked = self.load.prefill_us / 1e6
+        done = (now - self._prefilling_since) * self.prefill_share()
+        return max(booked - done, _LEAST_BACKLOG_SHARE * booked)
+
+    def prefill_share(self) -> float:
+        return self.targets.prefill_share(self.costs, *self._batch(NO_LOAD))
+
+    def transfer_seconds(self, tokens: int) -> float:
+        """To pull this many tokens of KV cache from another worker."""
+        size = tokens * self.info.bytes_per_token + self.info.bytes_per_sequence
+        return self.costs.transfer + self.costs.byte * size
+
+    def can_pull_from(self, other: "Worker") -> bool:
+        return other is not self and other.info.fingerprint == self.info.fingerprint
+
+    def _batch(self, more: Load) -> tuple[int, int]:
+        """The streams in a step, and their context. Any beyond the slots are waiting."""
+        streams, context = self.load.streams + more.streams, self.load.context + more.context
+        running = min(streams, self.info.max_num_seqs)
+        return running, context * running // max(streams, 1)
