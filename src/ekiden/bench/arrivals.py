@@ -1,4 +1,4 @@
-"""An open-loop workload: requests arrive at random, whether or not the server keeps up."""
+"""Open-loop load: requests arrive on time, whether or not the server keeps up."""
 
 import random
 import secrets
@@ -36,8 +36,80 @@ _REPORTED = {"ttft": "first token", "tpot": "per token"}
 _PERCENTILES = (50, 99)
 
 
+Outcome = Timing | EkidenError
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    label: str
+    due: float
+    timing: Timing  # filled in as the answer streams
+    future: Future[Timing]
+
+    def outcome(self) -> Outcome:
+        """Waits for the answer."""
+        try:
+            self.future.result()
+        except EkidenError as error:
+            return error
+        self.timing.sent = self.due  # or a client that falls behind would flatter the server
+        return self.timing
+
+
+class OpenLoop:
+    """Sends each request on a thread of its own, at its offset from `start`."""
+
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.sent: list[Sent] = []
+        self._slots = threading.Semaphore(MAX_IN_FLIGHT)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.start
+
+    def send(self, offset: float, label: str, call: Callable[[Timing], Timing]) -> None:
+        if not self.sent:  # the time taken to prepare the first request is not the server's
+            self.start = time.perf_counter()
+        time.sleep(max(offset - self.seconds, 0))
+        self._slots.acquire()
+        timing = Timing()
+        future = in_background(partial(call, timing))
+        future.add_done_callback(lambda _: self._slots.release())
+        self.sent.append(Sent(label, self.start + offset, timing, future))
+
+    def finish(self, say: Callable[[str], None]) -> list[Outcome]:
+        outcomes = [sent.outcome() for sent in self.sent]
+        errors = [
+            f"{sent.label}: {outcome}"
+            for sent, outcome in zip(self.sent, outcomes, strict=True)
+            if isinstance(outcome, EkidenError)
+        ]
+        if len(errors) == len(outcomes):
+            raise EkidenError(f"Every request failed. {errors[0]}")
+        if errors:
+            say(f"{len(errors):,} of {len(outcomes):,} requests failed. {errors[0]}")
+        return outcomes
+
+
+def latency_figures(names: Mapping[str, str], ranks: Sequence[int]) -> list[Figure]:
+    return [Figure(f"p{rank} {name}", "ms") for name in names.values() for rank in ranks]
+
+
+def latency_values(
+    timings: Sequence[Timing], names: Mapping[str, str], ranks: Sequence[int]
+) -> list[float | None]:
+    values: list[float | None] = []
+    for name in names:
+        waits = [wait for wait in map(LATENCIES[name], timings) if wait is not None]
+        values += [1000 * percentile(waits, rank) if waits else None for rank in ranks]
+    return values
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
+    """Poisson arrivals."""
+
     count: int
     prompts: Sequence[Prompt]  # if empty, prompts are `tokens_in` random token ids
     tokens_in: int
@@ -50,9 +122,7 @@ class Traffic:
         figures = [Figure("goodput", "requests/s"), Figure("within targets", "%")]
         figures *= bool(self.targets)
         figures += [Figure("served", "requests/s"), Figure("output", "tokens/s")]
-        figures += [
-            Figure(f"p{r} {name}", "ms") for name in _REPORTED.values() for r in _PERCENTILES
-        ]
+        figures += latency_figures(_REPORTED, _PERCENTILES)
         figures += [Figure("failed", "requests")]
         return Workload("Poisson arrivals", figures, partial(self._run, rate), rate, self._warm_up)
 
@@ -65,27 +135,12 @@ class Traffic:
         return client.send({"prompt": "Hi", "max_tokens": 8})
 
     def _run(self, rate: float, client: BenchClient) -> list[float | None]:
-        start, slots = time.perf_counter(), threading.Semaphore(MAX_IN_FLIGHT)
-        sent: list[tuple[float, str, Future[Timing]]] = []
+        loop = OpenLoop()
         offsets = poisson_offsets(rate, self.count, self.seed)
-        for offset, (label, request) in zip(offsets, self._requests(client), strict=True):
-            time.sleep(max(start + offset - time.perf_counter(), 0))
-            slots.acquire()
-            sent.append((start + offset, label, future := in_background(request)))
-            future.add_done_callback(lambda _: slots.release())
-        timings, errors = [], []
-        for due, label, future in sent:
-            try:
-                timings.append(future.result())
-                timings[-1].sent = due  # or a client that falls behind would flatter the server
-            except EkidenError as error:
-                errors.append(f"{label}: {error}")
-        seconds = time.perf_counter() - start
-        if not timings:
-            raise EkidenError(f"Every request failed. {errors[0]}")
-        if errors:
-            self.say(f"{len(errors):,} of {self.count:,} requests failed. {errors[0]}")
-        return self.figures(timings, seconds)
+        for offset, (label, call) in zip(offsets, self._requests(client), strict=True):
+            loop.send(offset, label, call)
+        timings = [outcome for outcome in loop.finish(self.say) if isinstance(outcome, Timing)]
+        return self.figures(timings, loop.seconds)
 
     def figures(self, timings: Sequence[Timing], seconds: float) -> list[float | None]:
         """`timings` has the requests that were served. The others miss every target."""
@@ -93,15 +148,13 @@ class Traffic:
         values: list[float | None] = [good / seconds, 100 * good / self.count]
         values *= bool(self.targets)
         values += [len(timings) / seconds, sum(t.completion_tokens for t in timings) / seconds]
-        for name in _REPORTED:
-            waits = [wait for wait in map(LATENCIES[name], timings) if wait is not None]
-            values += [1000 * percentile(waits, rank) if waits else None for rank in _PERCENTILES]
+        values += latency_values(timings, _REPORTED, _PERCENTILES)
         return [*values, self.count - len(timings)]
 
     def _meets_targets(self, timing: Timing) -> bool:
         return all((LATENCIES[name](timing) or 0) <= most for name, most in self.targets.items())
 
-    def _requests(self, client: BenchClient) -> Iterator[tuple[str, Callable[[], Timing]]]:
+    def _requests(self, client: BenchClient) -> Iterator[tuple[str, Callable[[Timing], Timing]]]:
         run = secrets.token_hex(8)
         for number in range(self.count):
             if not self.prompts:

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -44,13 +44,34 @@ class BenchClient:
         from ekiden.http_client import ApiClient
 
         self.url = url
-        self._api = ApiClient(url, api_key, transport=LightTransport())
+        self.vocab_size = vocab_size
+        self._transport = LightTransport()
+        self._api = ApiClient(url, api_key, transport=self._transport)
         self._token_ids = range(min(1000, vocab_size // 4), vocab_size)  # low ids are often special
         self.model = model or self._api.first_model().id
+
+    def context_tokens(self) -> int | None:
+        """The model's context, if the server lists it."""
+        try:
+            card = self._api.first_model()
+        except EkidenError:
+            return None
+        return card.max_model_len if card.id == self.model else None
+
+    def hang_up(self) -> None:
+        """Fail every open request, so that the server stops working on it."""
+        self._transport.hang_up()
 
     def complete(self, tokens_in: int, tokens_out: int, timing: Timing | None = None) -> Timing:
         """Send fresh random token ids, so that no cache helps. `timing` is filled in as it runs."""
         prompt = random.choices(self._token_ids, k=tokens_in)
+        return self.complete_prompt(prompt, tokens_out, timing)
+
+    def complete_prompt(
+        self, prompt: Sequence[int], tokens_out: int, timing: Timing | None = None
+    ) -> Timing:
+        """Fails unless the server reads the whole prompt and writes exactly `tokens_out`."""
+        tokens_in = len(prompt)
         timing = self.send({"prompt": prompt, "max_tokens": tokens_out, "ignore_eos": True}, timing)
         if timing.completion_tokens != tokens_out or timing.prompt_tokens < tokens_in:
             raise EkidenError(

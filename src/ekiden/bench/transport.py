@@ -5,12 +5,26 @@ shares its cores with the server, so that time would show up in the server's fig
 """
 
 import http.client
+import socket
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
+from weakref import WeakSet
 
 import httpx
 
 
 class LightTransport(httpx.BaseTransport):
+    def __init__(self) -> None:
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+        self._lock = threading.Lock()
+
+    def hang_up(self) -> None:
+        with self._lock:
+            for each in self._sockets:
+                with suppress(OSError):  # it has closed already
+                    each.shutdown(socket.SHUT_RDWR)
+
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         url, timeout = request.url, request.extensions["timeout"]["read"]
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -18,6 +32,8 @@ class LightTransport(httpx.BaseTransport):
         try:
             content = request.read() or None
             connection.request(request.method, url.raw_path.decode(), content, request.headers)
+            with self._lock:
+                self._sockets.add(connection.sock)
             response = connection.getresponse()
         except BaseException:
             connection.close()

@@ -11,14 +11,29 @@ from typing import Annotated
 from msgspec import Struct
 
 from ekiden.bench.workloads import WORKLOADS, Workload
-from ekiden.config.flags import flags_of, meta, read_flags
+from ekiden.cli.trace_flags import (
+    DEFAULT_TARGETS,
+    MAX_PROMPTS,
+    add_trace_flags,
+    check_trace_flags,
+    given_targets,
+    load_trace,
+)
+from ekiden.config.flags import flag, flags_of, meta, read_flags
 from ekiden.errors import EkidenError
 
 DEFAULT_PROMPTS = 50
-MAX_PROMPTS = 100_000
-MIN_RATE = 0.001
 
-_TRAFFIC_FLAGS = ("request_rate", "prompts", "goodput", "num_prompts", "input_len", "output_len")
+_TRAFFIC_FLAGS = (
+    "request_rate",
+    "prompts",
+    "goodput",
+    "num_prompts",
+    "input_len",
+    "output_len",
+    "target_ttft_ms",
+    "target_itl_ms",
+)
 
 EXAMPLES = (
     "workloads:\n"
@@ -30,6 +45,8 @@ examples:
   ekiden bench --url http://127.0.0.1:8000 --request-rate 0.5 1 2 \\
       --goodput ttft:1000 tpot:50 --plot rates.svg
   ekiden bench --url http://127.0.0.1:8000 --prompts mine.jsonl --request-rate 1
+  ekiden bench --url http://127.0.0.1:8000 --trace conv.csv --num-prompts 80 \\
+      --length-scale 0.25 --request-rate 0.5 --target-ttft-ms 3000 --target-itl-ms 150
 """
 )
 
@@ -41,10 +58,6 @@ class _Counts(Struct, frozen=True):
     vocab_size: Annotated[int, meta("N", "prompts are random token ids below this", 16, 2**24)] = (
         30000
     )
-    num_prompts: Annotated[
-        int | None,
-        meta("N", f"requests in a run (default: the file's, or {DEFAULT_PROMPTS})", 1, MAX_PROMPTS),
-    ] = None
     input_len: Annotated[int, meta("N", "tokens in a random prompt", 1, 2**20)] = 256
     output_len: Annotated[int, meta("N", "most tokens in an answer", 1, 2**20)] = 64
 
@@ -68,14 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     counts["vocab_size"].add_to(parser)
     arrivals = parser.add_argument_group("arrivals", "These run in place of the workloads.")
     add = arrivals.add_argument
-    add(
-        "--request-rate",
-        action="extend",
-        nargs="+",
-        type=float,
-        metavar="R",
-        help="Poisson arrivals a second, with a run for each (default: inf, all at once)",
-    )
+    add_trace_flags(arrivals)
     add(
         "--goodput",
         action="extend",
@@ -89,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help='JSON Lines, each with "prompt" or "messages" (default: random token ids)',
     )
-    for name in ("num_prompts", "input_len", "output_len"):
+    for name in ("input_len", "output_len"):
         counts[name].add_to(arrivals)
     add("--seed", type=int, default=0, metavar="S", help="of the arrival times (default: 0)")
 
@@ -101,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     counts = read_flags(_Counts, vars(arguments))
     _check(arguments)
-    arrivals = _arrivals(arguments, counts)
+    arrivals = _arrivals(arguments, counts) if arguments.trace is None else _replays(arguments)
     names = arguments.workload or ([] if arrivals else WORKLOADS)
     workloads = {name: WORKLOADS[name] for name in names} | arrivals
     key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
@@ -119,9 +125,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     if len(arguments.url) > 2:
         raise EkidenError("--url was given more than twice. Compare two servers at a time.")
-    for rate in arguments.request_rate or ():
-        if not rate >= MIN_RATE:
-            raise EkidenError(f"--request-rate is {rate:g}, but must be at least {MIN_RATE}.")
+    check_trace_flags(arguments)
+    for name in ("prompts", "input_len", "output_len"):
+        if arguments.trace is not None and getattr(arguments, name) is not None:
+            raise EkidenError(f"A trace has its own lengths: drop {flag(name)}, or --trace.")
     if arguments.prompts is not None and arguments.input_len:
         raise EkidenError("--input-len is for random prompts: drop it, or --prompts.")
     if plot := arguments.plot:  # now, and not after a long run
@@ -132,25 +139,52 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _arrivals(arguments: argparse.Namespace, counts: _Counts) -> dict[str, Workload]:
-    from ekiden.bench.arrivals import Traffic, read_targets
+    from ekiden.bench.arrivals import Traffic
     from ekiden.bench.prompts import read_prompts
 
     if all(getattr(arguments, name) is None for name in _TRAFFIC_FLAGS):
         return {}
     prompts = [] if arguments.prompts is None else read_prompts(arguments.prompts)
     traffic = Traffic(
-        count=counts.num_prompts or min(len(prompts), MAX_PROMPTS) or DEFAULT_PROMPTS,
+        count=arguments.num_prompts or min(len(prompts), MAX_PROMPTS) or DEFAULT_PROMPTS,
         prompts=prompts,
         tokens_in=counts.input_len,
         tokens_out=counts.output_len,
-        targets=read_targets(arguments.goodput or ()),
+        targets=_targets(arguments),
         seed=arguments.seed,
         say=_say,
     )
-    return {
-        "all at once" if math.isinf(rate) else f"{rate:g} a second": traffic.at(rate)
-        for rate in arguments.request_rate or [math.inf]
-    }
+    return {_rate_name(rate): traffic.at(rate) for rate in arguments.request_rate or [math.inf]}
+
+
+def _replays(arguments: argparse.Namespace) -> dict[str, Workload]:
+    from ekiden.bench.replay import Replay
+    from ekiden.bench.traces import with_rate
+
+    targets = ({} if arguments.goodput else DEFAULT_TARGETS) | _targets(arguments)
+    requests = load_trace(arguments)
+    runs = {"trace": requests}
+    if rates := arguments.request_rate:
+        runs = {f"trace, {_rate_name(rate)}": with_rate(requests, rate) for rate in rates}
+    _say(
+        f"{len(requests):,} requests arrive over {requests[-1].at:,.0f} s. Targets: "
+        + ", ".join(f"{name} {1000 * seconds:g} ms" for name, seconds in targets.items())
+    )
+    return {name: Replay(run, targets, _say).workload() for name, run in runs.items()}
+
+
+def _targets(arguments: argparse.Namespace) -> dict[str, float]:
+    from ekiden.bench.arrivals import read_targets
+
+    listed, flagged = read_targets(arguments.goodput or ()), given_targets(arguments)
+    for name, seconds in flagged.items():
+        if listed.get(name, seconds) != seconds:
+            raise EkidenError(f"--goodput and a --target flag give two targets for {name}.")
+    return listed | flagged
+
+
+def _rate_name(rate: float) -> str:
+    return "all at once" if math.isinf(rate) else f"{rate:g} a second"
 
 
 def _say(line: str) -> None:
