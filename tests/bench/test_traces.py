@@ -58,6 +58,7 @@ def mooncake(*rows):
         HEADER + "01/02/2024 10:00:00.0,1200.000,7\n01/02/2024 10:00:01.75,30.000,1",
         HEADER + '"Nov 16, 2023 23:59:59.5",1200,7\n17-Nov-2023 00:00:01.25,30,1',
         HEADER + "45246.5,1200,7\n45246.50002025463,30,1",
+        CLEAN.replace(",30,", ",3.00E+01,"),
         mooncake((1750, 30, 1), (0.0, 1200.0, 7, [])),
     ],
 )
@@ -76,6 +77,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(file, text, encoding):
         (CLEAN.replace(",30,", ",2.5,"), "line 3: ContextTokens .* whole number"),
         (CLEAN.replace(",30,1", ",30"), "line 3: GeneratedTokens is missing"),
         (CLEAN.replace("1200", "1,200"), "line 2: there are more cells"),
+        (CLEAN.replace("1200", "1.20E+03"), "line 2: ContextTokens .* rounded"),
         (CLEAN.replace("11-17", "13-17"), "line 3: TIMESTAMP .* not a date"),
         (HEADER + "15:46.7,1,1", "line 2: TIMESTAMP .* cut off its date or hour"),
         (HEADER + "11/16/2023 18:15,1,1", "line 2: TIMESTAMP .* cut off its seconds"),
@@ -94,6 +96,13 @@ def test_a_broken_trace_is_reported_by_line_and_field(file, text, complaint):
     file.write_text(text)
     with pytest.raises(EkidenError, match=f"trace.txt, .*{complaint}"):
         read_trace(file)
+
+
+def test_hash_ids_read_the_same_as_floats_as_text_and_in_a_csv(file):
+    in_csv = 'timestamp,input_length,output_length,hash_ids\n0,600,1,"[4, 5]"'
+    for text in (in_csv, *(mooncake((0, 600, 1, ids)) for ids in ([4, 5], [4.0, 5.0], ["4", "5"]))):
+        file.write_text(text)
+        assert read_trace(file) == [TraceRequest(0, 600, 1, (4, 5))]
 
 
 def test_a_slice_at_another_rate_keeps_its_bursts():

@@ -19,6 +19,7 @@ _UNIX_SECONDS = (10**9, 10**10)
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _DECIMAL = re.compile(r"(\d+)(?:[.,](\d*))?")
+_SCIENTIFIC = re.compile(r"\d[.,](\d+)[Ee]\+?(\d\d?)")
 _MOMENT = re.compile(
     r"(?P<date>.{6,30}?)[T,\s]+(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,12}))?)?\s*(?P<half>[AP]M)?\s*"
@@ -55,7 +56,7 @@ def read_milliseconds(column: Column) -> list[int]:
     times = []
     for cell, number in zip(column.cells, _numbers(column), strict=True):
         if number is None or number > MAX_MILLISECONDS:
-            raise column.error(cell, f"It must be 0 to {MAX_MILLISECONDS:,} milliseconds, in full.")
+            raise column.error(cell, f"It must be 0 to {MAX_MILLISECONDS:,} milliseconds.")
         times.append(round(1000 * number))
     return times
 
@@ -63,7 +64,7 @@ def read_milliseconds(column: Column) -> list[int]:
 def read_hash_ids(column: Column) -> list[tuple[int, ...]]:
     lists = []
     for cell in column.cells:
-        words = cell[1].removeprefix("[").removesuffix("]").replace(",", " ").split()
+        words = re.findall(r"[^,'\s]+", cell[1].removeprefix("[").removesuffix("]"))
         if not all(re.fullmatch(r"-?\d{1,20}(\.0+)?", word) for word in words):
             raise column.error(cell, "It must be a list of whole numbers, like [0, 1, 2].")
         lists.append(tuple(int(word.partition(".")[0]) % 2**64 for word in words))
@@ -85,8 +86,15 @@ def _numbers(column: Column) -> list[float | None]:
         if (match := _DECIMAL.fullmatch(text)) and match[2] and not _GROUPED.fullmatch(text)
     }
     numbers: list[float | None] = []
-    for text in texts:
-        if (match := _GROUPED.fullmatch(text)) and match[2] not in marks:
+    for cell in column.cells:
+        text = cell[1]
+        if match := _SCIENTIFIC.fullmatch(text):
+            if len(match[1]) < int(match[2]):
+                raise column.error(
+                    cell, "A spreadsheet has rounded it. Save it with all its digits."
+                )
+            numbers.append(float(text.replace(",", ".")))
+        elif (match := _GROUPED.fullmatch(text)) and match[2] not in marks:
             numbers.append(float(f"{match[1].replace(match[2], '')}.{match[3] or 0}"))
         else:
             numbers.append(float(text.replace(",", ".")) if _DECIMAL.fullmatch(text) else None)
