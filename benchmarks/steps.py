@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ekiden.config.options import DEFAULT_MODEL, make_options
 from ekiden.engine.model_runner import ModelRunner
+from ekiden.engine.timed_runner import TimedRunner
 from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
 from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, SamplingMetadata, SequenceChunk
@@ -34,7 +35,7 @@ class Timer:
             1 if g.kind is Kind.STATE else layout.blocks_for(longest) for g in layout.groups
         ]
         self.runner.allocate([count * SEQUENCES for count in self.blocks])
-        self.runner.warm_up()
+        TimedRunner(self.runner, None)  # warms it up
 
     def step(self, sequences: int, start: int, tokens: int) -> float:
         """Return the seconds that one step takes."""

@@ -11,10 +11,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from ekiden.cluster.deployment import prepare
-from ekiden.config.options import DEFAULT_MODEL, Options, make_options
+from ekiden.config.options import DEFAULT_MODEL, MAX_TARGET_MS, Options, make_options
 from ekiden.errors import EkidenError, InvalidRequestError, OverloadedError
 from ekiden.frontend import chat_format
 from ekiden.frontend.async_llm import AsyncLLM
@@ -25,7 +26,7 @@ from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.frontend.validation import convert, invalid_value
 from ekiden.protocol.requests import Logprob as EngineLogprob
 from ekiden.results import CompletionOutput, Logprob, RequestOutput
-from ekiden.sampling_params import SamplingParams
+from ekiden.sampling_params import Priority, SamplingParams
 
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -44,6 +45,8 @@ class LLM:
     def __init__(self, model: str | Path = DEFAULT_MODEL, **flags: object) -> None:
         if "voice" in flags or "pipeline" in flags:
             raise EkidenError("Speech is served over HTTP only. Use `ekiden serve` for it.")
+        if flags.get("target_itl_ms") is None:  # nobody reads a stream, so steps are full
+            flags["target_itl_ms"] = MAX_TARGET_MS
         self._options = make_options(model=str(model), **flags)
         deployment = prepare(self._options)
         self._thread = _LoopThread()
@@ -61,12 +64,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continue each prompt, which is text or token ids. Results are in the prompts' order."""
+        """Continue each prompt, which is text or token ids. Results are in the prompts' order.
+
+        `priority` has a number for each prompt, and lower goes first.
+        """
         listed = [prompts] if isinstance(prompts, str | Mapping) else _listed("prompts", prompts)
         if listed and isinstance(listed[0], Integral):
             listed = [listed]
-        return self._generate(listed, _read_prompt, sampling_params, use_tqdm)
+        return self._generate(listed, _read_prompt, sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -106,13 +113,16 @@ class LLM:
         read: Callable[[T], str | Sequence[int] | Conversation],
         params: Params,
         bar: bool,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         # Every prompt is checked before any runs, so a mistake costs no finished work.
         processor = self._thread.run(_input_processor(self._llm))
-        batch = []
+        priorities, batch = _priorities(priority, len(prompts)), []
         for index, own in enumerate(_one_each(params, len(prompts))):
             try:
-                batch.append(processor.prepare(read(prompts[index]), own))
+                batch.append(
+                    processor.prepare(read(prompts[index]), own, priority=priorities[index])
+                )
                 if own.structured_outputs is not None:
                     self._thread.run(self._llm.validate(batch[-1:]))
             except InvalidRequestError as error:
@@ -206,6 +216,13 @@ def _one_each(params: Params, count: int) -> list[SamplingParams]:
     return [dataclasses.replace(own) for own in params]
 
 
+def _priorities(given: Sequence[int] | None, count: int) -> list[int]:
+    priorities = [0] * count if given is None else convert(given, list[Priority], "priority")
+    if len(priorities) != count:
+        raise invalid_value("priority", given, f"a list with one for each of the {count} prompts")
+    return priorities
+
+
 async def _input_processor(llm: AsyncLLM) -> InputProcessor:
     return llm.input_processor()
 
@@ -218,15 +235,18 @@ async def _run_all(
 ) -> list[RequestOutput]:
     """Keep every engine's batch full, without overflowing the queue."""
     results: dict[int, RequestOutput] = {}
-    pending = enumerate(batch)
+    pending = iter(sorted(enumerate(batch), key=lambda pair: pair[1].request.priority))
 
     async def work() -> None:
         for index, processed in pending:
-            results[index] = await _run(llm, processed)
+            request = replace(processed.request, call=batch[0].request.id)
+            results[index] = await _run(llm, dataclasses.replace(processed, request=request))
             on_result()
 
     width = min(
-        2 * options.scheduler.max_num_seqs * max(options.cluster.decode, 1),
+        2
+        * options.scheduler.max_num_seqs
+        * max(options.cluster.workers or options.cluster.decode, 1),
         options.scheduler.max_queued_requests,
     )
     try:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ekiden.engine.timed_runner import TimedRunner
 from ekiden.errors import EkidenError
 from ekiden.protocol.forward_batch import (
     BlockCopy,
@@ -92,7 +93,7 @@ def test_the_callers_lists_are_neither_changed_nor_kept(harness):
 
 def test_warming_up_leaves_the_pools_as_they_were():
     harness = RunnerHarness(tiny_models.cached("granitemoehybrid"))
-    harness.runner.warm_up()
+    TimedRunner(harness.runner, None)
     assert all((pool == 0xFF).all() for pool in harness.pools)
 
 

@@ -11,6 +11,7 @@ from ekiden.protocol.status import EngineInfo, EngineStatus
 from ekiden.protocol.tickets import UNREADABLE, Fingerprint
 from ekiden.router.events import Connected, Deliver, Hangup, Pause, ReceivedBatch, Start, Stop
 from ekiden.router.router import FAIL_AFTER_CRASHES, Router, RouterConfig
+from ekiden.router.worker import NO_LOAD
 from tests.support.core_harness import generate, prompt
 
 INFO = EngineInfo("boot", 1, Fingerprint("weights", "float32", 16, "layout"), 32, 4096, 4096)
@@ -113,9 +114,9 @@ def test_no_load_is_left_once_every_request_has_stopped():
             harness.handle(event)
             if isinstance(event, Disconnected):
                 harness.connect(event.link)
-        assert any(worker.load for worker in harness.router.workers.values())
+        assert any(any(worker.load) for worker in harness.router.workers.values())
         harness.handle(*map(Stop, list(harness.router.requests)))
-        assert [worker.load for worker in harness.router.workers.values()] == [0] * 4
+        assert [worker.load for worker in harness.router.workers.values()] == [NO_LOAD] * 4
 
 
 def test_a_prompt_follows_its_prefix_until_that_worker_is_much_busier():

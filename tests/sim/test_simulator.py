@@ -112,8 +112,8 @@ def admission_without_room(monkeypatch):
 
 def failover_with_another_seed(monkeypatch):
     @wrap(monkeypatch, RequestState, "remainder")
-    def _(remainder, job, name, choices):
-        request = remainder(job, name, choices)
+    def _(remainder, state, choices):
+        request = remainder(state, choices)
         if getattr(request.goal, "output", None):
             goal = replace(request.goal, sampling=replace(request.goal.sampling, seed=0))
             return replace(request, goal=goal)

@@ -62,6 +62,7 @@ class Endpoint:
     ) -> None:
         self._handler = handler
         self._send_error = send_error
+        self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -69,6 +70,10 @@ class Endpoint:
         await cancel_on_disconnect(receive, self._handle(exchange))
 
     async def _handle(self, exchange: Exchange) -> None:
+        # One request starts in each turn of the event loop. A burst would otherwise be tokenized in
+        # one go, while tokens and the workers' pings waited unread.
+        async with self._turn:
+            await asyncio.sleep(0)
         try:
             await self._handler(exchange)
         except Exception as error:

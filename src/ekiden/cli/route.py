@@ -21,6 +21,8 @@ _FIELDS = (
     "allowed_origins",
     "max_connections",
     "max_queued_requests",
+    "target_ttft_ms",
+    "target_itl_ms",
     "drain_seconds",
     "min_remote_prefill_tokens",
     "worker_timeout_seconds",

@@ -16,6 +16,8 @@ EXAMPLES = """examples:
   ekiden serve                               the default model, on one engine
   ekiden serve ./my-model --port 9000        a checkpoint in a folder
   ekiden serve --prefill 1 --decode 1        long prompts no longer stall running answers
+  ekiden serve --workers 2 --target-ttft-ms 3000 --target-itl-ms 150
+                                             roles and steps are chosen to meet these targets
   ekiden serve --voice en_US-ljspeech-medium the model speaks while it is still writing
   ekiden serve --role prefill --port 8100    one worker, for a router started elsewhere
 """
@@ -55,6 +57,8 @@ def _open_frontend(options: Options) -> "AbstractAsyncContextManager[AsyncLLM]":
 def _describe_workers(options: Options) -> str:
     if options.cluster.prefill:
         return f"{options.cluster.prefill} prefill and {options.cluster.decode} decode workers"
+    if (options.cluster.workers or 0) > 1:
+        return f"{options.cluster.workers} workers, whose roles follow the load"
     if options.cluster.decode > 1:
         return f"{options.cluster.decode} engines"
     return "one engine" if options.cluster.role == "both" else f"one {options.cluster.role} worker"

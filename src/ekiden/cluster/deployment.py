@@ -30,8 +30,10 @@ def prepare(options: Options) -> AbstractAsyncContextManager[AsyncLLM]:
     options = choose_device(options)  # before a download that could be for nothing
     stage = plan_stage(options, usable_cores())
     folder = fetch(options.model.model)
+    # A user's --threads is a limit, so then no engine borrows a core.
+    shared = None if options.model.threads else usable_cores() - (stage.threads if stage else 0)
     workers = local.deploy(
-        reserve_stage_cores(options, stage, usable_cores()), folder, Tokenizer(folder)
+        reserve_stage_cores(options, stage, usable_cores()), folder, Tokenizer(folder), shared
     )
     return _with_speech(workers, stage, options)
 

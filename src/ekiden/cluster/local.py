@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from ekiden.cluster.resources import assign_gpus, resolve
 from ekiden.cluster.supervisor import plan_workers, supervise
 from ekiden.config.options import Options
-from ekiden.engine.launch import Launch, Launched
+from ekiden.engine.launch import CoreSharing, Launch, Launched
 from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.ipc import addresses
@@ -20,20 +21,30 @@ SAVE_SECONDS = 3.0  # a little over what an engine allows itself for its pending
 
 
 @asynccontextmanager
-async def deploy(options: Options, folder: Path, tokenizer: Tokenizer) -> AsyncIterator[AsyncLLM]:
-    """Start the engines, yield once all are healthy, and stop them all on the way out."""
+async def deploy(
+    options: Options, folder: Path, tokenizer: Tokenizer, shared_cores: int | None = None
+) -> AsyncIterator[AsyncLLM]:
+    """Start the engines, yield once all are healthy, and stop them all on the way out.
+
+    Engines on the CPU lend each other those of the `shared_cores` that they are not using.
+    """
     key, count = cluster_key(), options.cluster.num_engines
     resolved = resolve(options.for_engine(), folder, count)
-    engines = {
-        worker: LocalEngine(Launch(worker.name, str(folder), worker.options, key, *gpu))
-        for worker, gpu in zip(plan_workers(resolved), assign_gpus(resolved, count), strict=True)
-    }
+    workers, gpus = plan_workers(resolved), assign_gpus(resolved, count)
     name = options.model.served_model_name or options.model.model
-    try:
-        async with supervise(engines, options, key) as engine_client:
-            yield AsyncLLM(name, engine_client, tokenizer)
-    finally:
-        await asyncio.gather(*(engine.stop() for engine in engines.values()))
+    with tempfile.TemporaryFile() as counters:  # it has no name, so it is never left behind
+        engines = {}
+        for index, worker in enumerate(workers):
+            sharing = None
+            if shared_cores and count > 1 and resolved.model.device == "cpu":
+                sharing = CoreSharing(counters.fileno(), index, count, shared_cores)
+            launch = Launch(worker.name, str(folder), worker.options, key, *gpus[index], sharing)
+            engines[worker] = LocalEngine(launch)
+        try:
+            async with supervise(engines, options, key) as engine_client:
+                yield AsyncLLM(name, engine_client, tokenizer)
+        finally:
+            await asyncio.gather(*(engine.stop() for engine in engines.values()))
 
 
 class LocalEngine:
@@ -41,7 +52,10 @@ class LocalEngine:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._process = ChildProcess[Launch, Launched](launch.name, "ekiden.engine", Launched)
+        files = [launch.core_sharing.file] if launch.core_sharing else []
+        self._process = ChildProcess[Launch, Launched](
+            launch.name, "ekiden.engine", Launched, files
+        )
         self._listening = False
 
     async def start(self) -> str:

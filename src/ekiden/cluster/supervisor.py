@@ -12,6 +12,7 @@ from ekiden.errors import EkidenError
 from ekiden.frontend.engine_client import EngineClient
 from ekiden.frontend.worker_link import WorkerLink
 from ekiden.ipc.restart import FROZEN_TIMEOUTS, keep_running
+from ekiden.router.worker import AUTO_ROLE
 
 # A restart may take this many times as long as the first start, plus this many worker timeouts.
 RESTART_STARTS, RESTART_TIMEOUTS = 3, 12
@@ -40,11 +41,15 @@ class WorkerSpec:
 
 def plan_workers(options: EngineOptions) -> list[WorkerSpec]:
     cluster, first_port = options.cluster, options.network.engine_port
-    counts = {"prefill": cluster.prefill, "decode": cluster.decode}
+    counts: dict[str, int] = {cluster.role: 1}
+    if cluster.decode:
+        counts = {"prefill": cluster.prefill, "decode": cluster.decode}
+    elif cluster.num_engines > 1:
+        counts = {AUTO_ROLE: cluster.num_engines}
     workers: list[WorkerSpec] = []
-    for role, count in (counts if cluster.decode else {cluster.role: 1}).items():
+    for role, count in counts.items():
         for number in range(count):
-            name = f"{'engine' if role == 'both' else role}-{number}"
+            name = f"{'engine' if role in ('both', AUTO_ROLE) else role}-{number}"
             port = first_port and first_port + PORTS_PER_ENGINE * len(workers)
             workers.append(WorkerSpec(name, role, options.updated(engine_port=port)))
     return workers

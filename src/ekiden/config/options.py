@@ -13,9 +13,11 @@ from msgspec.structs import replace
 from ekiden.config.flags import SIZE, flag, flags_of, meta, read_flags
 from ekiden.config.kv_transfer_config import translate
 from ekiden.errors import EkidenError
+from ekiden.protocol.costs import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_WORKERS = 256
+MAX_TARGET_MS = 3_600_000
 MAX_SOURCES = 8  # connectors, and stores
 PORTS_PER_ENGINE = 2  # its link, then its tcp connector
 
@@ -87,6 +89,16 @@ class CacheOptions(Struct, frozen=True, kw_only=True):
 
 
 class SchedulerOptions(Struct, frozen=True, kw_only=True):
+    target_ttft_ms: Annotated[
+        float | None,
+        meta("MS", "the wait for a first token (default: from the step time)", 1, MAX_TARGET_MS),
+    ] = None
+    target_itl_ms: Annotated[
+        float | None,
+        meta(
+            "MS", "the longest gap between tokens (default: from the step time)", 1, MAX_TARGET_MS
+        ),
+    ] = None
     max_num_seqs: Annotated[int, meta("N", "most sequences that run at once", 1, 4096)] = 64
     max_num_batched_tokens: Annotated[
         int | None, meta("N", "most tokens in one step", 1, 2**16)
@@ -97,6 +109,11 @@ class SchedulerOptions(Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         int, meta("N", "prompts in progress beyond this many get a 429", 1, 2**16)
     ] = 1024
+
+    @property
+    def targets(self) -> Targets:
+        ttft, itl = self.target_ttft_ms, self.target_itl_ms
+        return Targets(ttft and ttft / 1000, itl and itl / 1000)
 
 
 class TransferOptions(Struct, frozen=True, kw_only=True):
@@ -116,7 +133,13 @@ class TransferOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = ()
     min_remote_prefill_tokens: Annotated[
-        int | None, meta("N", "hand off from this many uncached tokens; 0 always does", 0, 2**24)
+        int | None,
+        meta(
+            "N",
+            "always hand off from this many uncached tokens (default: by predicted time)",
+            0,
+            2**24,
+        ),
     ] = None
     lease_seconds: Annotated[
         float, meta("S", "how long an exported KV cache is kept without a renewal", 0.1, 3600)
@@ -158,6 +181,10 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 class ClusterOptions(Struct, frozen=True, kw_only=True):
     prefill: Annotated[int, meta("N", "start this many prefill workers", 0, MAX_WORKERS)] = 0
     decode: Annotated[int, meta("N", "start this many decode workers", 0, MAX_WORKERS)] = 0
+    workers: Annotated[
+        int | None,
+        meta("N", "start this many workers, whose roles follow the load", 1, MAX_WORKERS),
+    ] = None
     role: Annotated[Role, meta(None, "be one worker for an outside router")] = "both"
     ray_address: Annotated[
         str | None, meta("ADDRESS", "run the workers on this Ray cluster: HOST:PORT or auto")
@@ -170,6 +197,10 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
     ] = 30.0
 
     def __post_init__(self) -> None:
+        if self.workers and (self.prefill or self.decode or self.role != "both"):
+            raise EkidenError(
+                "--workers chooses roles: drop it, or --prefill, --decode and --role."
+            )
         if self.role != "both" and (self.prefill or self.decode):
             raise EkidenError("--role starts one worker: drop it, or --prefill and --decode.")
         if self.prefill and not self.decode:
@@ -187,7 +218,7 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
 
     @property
     def num_engines(self) -> int:
-        return max(self.prefill + self.decode, 1)
+        return self.workers or max(self.prefill + self.decode, 1)
 
 
 class SpeechOptions(Struct, frozen=True, kw_only=True):

@@ -145,6 +145,10 @@ class EngineCore:
             targets=config.targets,
         )
 
+    def transfer_bytes(self, transfer: events.Transfer) -> int:
+        groups = self._context.config.layout.groups
+        return sum(groups[span.group].block_bytes * len(span.local) for span in transfer.spans)
+
     def status(self) -> status.EngineStatus:
         pools = tuple(
             status.PoolStatus(group.kind.value, group.block_bytes, self.block_pool.counts(number))

@@ -92,7 +92,7 @@ class Policy:
                 self._overdue_debt = max(self._overdue_debt + debt, 0)
 
     def victim(self) -> SequenceState:
-        """Whom to preempt: the lowest priority, then a prompt before a stream, then the youngest."""
+        """To preempt: the lowest priority, then a prompt before a stream, then the youngest."""
         queues = self._queues
         return max(
             reversed([*queues.running, *queues.reserved]),

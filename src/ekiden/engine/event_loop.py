@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import logging
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 
 from ekiden.core.engine_core import EngineCore
+from ekiden.engine.cost_model import CostModel
 from ekiden.engine.executor import Executor
 from ekiden.ipc.alarm import Alarm
 from ekiden.ipc.handshake import MAX_STRANGERS
@@ -16,7 +18,6 @@ from ekiden.kv_transfer.dispatcher import TransferDispatcher
 from ekiden.protocol import events
 from ekiden.protocol.messages import Message, ModelFiles
 from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput
-from ekiden.protocol.status import EngineInfo
 from ekiden.structured_output.mask_worker import MaskWorker
 
 ACCEPTED = "accepted "  # starts the name of a link that we did not dial; no address has a space
@@ -31,7 +32,7 @@ class EngineLoop:
         executor: Executor,
         dispatcher: TransferDispatcher,
         mask_worker: MaskWorker,
-        info: EngineInfo,
+        cost_model: CostModel,
         model_files: Callable[[], ModelFiles],
         cluster_key: bytes,
     ) -> None:
@@ -41,7 +42,8 @@ class EngineLoop:
         self._executor = executor
         self._dispatcher = dispatcher
         self._mask_worker = mask_worker
-        self._info = info
+        self._cost_model = cost_model
+        self._transfers: dict[int, tuple[int, float]] = {}  # the bytes and the start of each
         self._model_files = model_files
         self._key = cluster_key
         self._links: dict[str, Link] = {}
@@ -52,7 +54,7 @@ class EngineLoop:
     def accept(self) -> Link:
         name = f"{ACCEPTED}{next(self._serials)}"
         link = self._keep(name, Link(self._key, partial(self._receive, name), dialled=False))
-        link.send([self._info])
+        link.send([self._core.info(os.getpid())])
         self.handle(events.Accepted(name))
         self._unauthenticated[name] = link
         link.trusted.add_done_callback(lambda _: self._unauthenticated.pop(name, None))
@@ -73,7 +75,11 @@ class EngineLoop:
             return
         try:
             now = time.monotonic()
+            if costs := self._cost_model.refit(now):
+                self._core.handle(events.CostsMeasured(costs), now)
             for event in happened:
+                if isinstance(event, events.Settled | events.Stuck):
+                    self._time_transfer(event, now)
                 self._core.handle(event, now)
             self._execute(self._core.plan(now))
             self._alarm.set(self._core.next_deadline(), now)
@@ -99,6 +105,9 @@ class EngineLoop:
                     log.warning("%s", text)
                 case events.Exit():
                     self.finished.set_result(None)
+                case events.Transfer(op):
+                    self._transfers[op] = self._core.transfer_bytes(command), time.monotonic()
+                    self._dispatcher.execute(command)
                 case _:
                     self._dispatcher.execute(command)
         for name, messages in outgoing.items():
@@ -106,6 +115,11 @@ class EngineLoop:
                 self._keep(name, Link.dial(name, self._key, partial(self._receive, name)))
             if link := self._links.get(name):
                 link.send(messages)
+
+    def _time_transfer(self, event: events.Settled | events.Stuck, now: float) -> None:
+        size, started = self._transfers.pop(event.op, (0, 0.0))
+        if size and isinstance(event, events.Settled) and event.ok:
+            self._cost_model.add_transfer(size, now - started, now)
 
     def _receive(self, name: str, messages: list[Message]) -> None:
         self.handle(*(events.Received(name, message) for message in messages))

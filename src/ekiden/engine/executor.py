@@ -8,6 +8,8 @@ from typing import Protocol
 from ekiden.protocol.persistent_batch import Forward, PersistentBatch
 from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput, StepDone
 
+IDLE_AFTER_SECONDS = 0.002  # longer than the pause between two steps of a stream
+
 
 class Executor(Protocol):
     def submit(self, command: SchedulerOutput | ReleaseSequence) -> None:
@@ -15,7 +17,7 @@ class Executor(Protocol):
 
 
 class ThreadExecutor:
-    """The whole model in this process. Both callbacks are called on the compute thread."""
+    """The whole model in this process. The callbacks are called on the compute thread."""
 
     def __init__(
         self,
@@ -23,7 +25,9 @@ class ThreadExecutor:
         groups: int,
         done: Callable[[StepDone], None],
         failed: Callable[[BaseException], None],
+        set_busy: Callable[[bool], None] = lambda _: None,
     ) -> None:
+        self._set_busy = set_busy
         self._forward = forward
         self._batch = PersistentBatch(groups)
         self._done = done
@@ -34,13 +38,21 @@ class ThreadExecutor:
     def submit(self, command: SchedulerOutput | ReleaseSequence) -> None:
         self._commands.put(command)
 
+    def _next(self) -> SchedulerOutput | ReleaseSequence:
+        try:
+            return self._commands.get(timeout=IDLE_AFTER_SECONDS)
+        except queue.Empty:
+            self._set_busy(False)
+            return self._commands.get()
+
     def _work(self) -> None:
         try:
             while True:
-                command = self._commands.get()
+                command = self._next()
                 if isinstance(command, ReleaseSequence):
                     self._batch.release(command.id)
                 else:
+                    self._set_busy(True)
                     self._done(self._batch.run(command, self._forward))
         except BaseException as error:
             self._failed(error)

@@ -5,6 +5,15 @@ from msgspec import Struct
 from ekiden.config.options import EngineOptions
 
 
+class CoreSharing(Struct, frozen=True):
+    """Where an engine finds the counters by which those of one host lend each other cores."""
+
+    file: int  # a descriptor that it inherits
+    index: int
+    engines: int
+    cores: int  # of all the engines together
+
+
 class Launch(Struct, frozen=True):
     name: str
     folder: str
@@ -12,6 +21,7 @@ class Launch(Struct, frozen=True):
     cluster_key: bytes
     gpu: str | None = None  # otherwise the first that is visible
     gpu_bytes: int | None = None  # this engine's share of it, for weights and KV cache together
+    core_sharing: CoreSharing | None = None
 
 
 class Launched(Struct, frozen=True, tag=True):

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
+from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.backends.cuda import gpus
 from ekiden.backends.interface import Array, Backend, Device, DevicePool, Tensor
 from ekiden.config.options import ModelOptions
@@ -16,22 +16,23 @@ from ekiden.kv_cache.model_spec import ModelSpec
 from ekiden.models.layers.decoder import Decoder
 from ekiden.models.model import Model
 from ekiden.protocol.forward_batch import (
-    BlockTable,
     ForwardBatch,
     SamplingMetadata,
     SequenceChunk,
     SequenceOutput,
 )
-from ekiden.protocol.requests import Logprob, Sampling
+from ekiden.protocol.requests import Logprob
 
 
 class ModelRunner:
-    def __init__(self, folder: Path, options: ModelOptions, block_size: int) -> None:
+    def __init__(
+        self, folder: Path, options: ModelOptions, block_size: int, cores: SharedCores | None = None
+    ) -> None:
         if options.device == "cuda":
             gpus.require()  # before the weights are read
         model = Model(folder)
         self.spec = spec = model.spec(options, block_size)
-        self._device = _open_device(options, spec)
+        self._device = _open_device(options, spec, cores)
         linears = [dataclasses.replace(each, format=spec.quantization) for each in model.linears]
         self._device.load(linears, model.checkpoint.identity())
         self._forward_pass = partial(forward_pass, model.decoder)
@@ -46,18 +47,9 @@ class ModelRunner:
 
     def allocate(self, blocks: Sequence[int]) -> Sequence[Array | DevicePool]:
         """Return one pool for each group, as [blocks, block_bytes] bytes."""
-        self._pools = self._device.allocate(blocks)
+        self.pools = self._device.allocate(blocks)
         self._device.capture(self._forward_pass)
-        return self._pools
-
-    def warm_up(self) -> None:
-        """Run one token, so that the first request finds everything loaded."""
-        saved = [(pool, pool[0].copy()) for pool in self._pools if isinstance(pool, np.ndarray)]
-        tables = (BlockTable(0, (0,)),) * len(self._pools)
-        metadata = SamplingMetadata(Sampling(top_p=0.9, logprobs=1), 0, (0,), ())
-        self.run(ForwardBatch((SequenceChunk((0,), 0, tables, metadata),)))
-        for pool, block in saved:
-            pool[0] = block
+        return self.pools
 
     def run(self, batch: ForwardBatch) -> tuple[SequenceOutput, ...]:
         device, vocab_size = self._device, self.spec.vocab_size
@@ -109,7 +101,7 @@ def forward_pass(decoder: Decoder, ops: Backend) -> Tensor:
     return decoder.head(ops, x)
 
 
-def _open_device(options: ModelOptions, spec: ModelSpec) -> Device:
+def _open_device(options: ModelOptions, spec: ModelSpec, cores: SharedCores | None) -> Device:
     # Each back end is slow to import, and needs nothing of the other's.
     if options.device == "cuda":
         from ekiden.backends.cuda.device import CudaDevice
@@ -117,7 +109,7 @@ def _open_device(options: ModelOptions, spec: ModelSpec) -> Device:
         return CudaDevice(spec.cache, spec.dtype, options.threads or 1)
     from ekiden.backends.cpu.device import CpuDevice
 
-    return CpuDevice(spec.cache, options.threads or 1)
+    return CpuDevice(spec.cache, options.threads or 1, cores)
 
 
 class _ChunkResult:

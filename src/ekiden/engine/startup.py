@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 
 import uvloop
+from msgspec.structs import astuple
 
+from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.config.options import EngineOptions
 from ekiden.core.context import CoreConfig
 from ekiden.core.engine_core import EngineCore
@@ -18,12 +20,12 @@ from ekiden.engine.event_loop import EngineLoop
 from ekiden.engine.executor import ThreadExecutor
 from ekiden.engine.launch import Launch, Launched
 from ekiden.engine.model_runner import ModelRunner
+from ekiden.engine.timed_runner import TimedRunner
 from ekiden.ipc import addresses
 from ekiden.kv_cache.sizing import size_pools
 from ekiden.kv_transfer.dispatcher import TransferDispatcher
 from ekiden.protocol.events import Event, Shutdown
 from ekiden.protocol.messages import TEXT_FILES, ModelFiles
-from ekiden.protocol.status import EngineInfo
 from ekiden.structured_output.mask_worker import MaskWorker
 
 # Beyond about this many tokens in a step, a row costs as much as an accepted draft token saves.
@@ -33,16 +35,24 @@ SPECULATION_ROWS = 12
 def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
     if launch.gpu is not None:  # so that it is device 0 in every thread, and no other is touched
         os.environ["CUDA_VISIBLE_DEVICES"] = launch.gpu
-    runner = ModelRunner(Path(launch.folder), launch.options.model, launch.options.cache.block_size)
-    uvloop.run(_serve(launch, runner, answer))
+    options, cores = launch.options, None
+    if launch.core_sharing is not None:
+        cores = SharedCores(*astuple(launch.core_sharing), options.model.threads or 1)
+    runner = ModelRunner(Path(launch.folder), options.model, options.cache.block_size, cores)
+    uvloop.run(_serve(launch, runner, cores, answer))
 
 
-async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched], None]) -> None:
+async def _serve(
+    launch: Launch,
+    runner: ModelRunner,
+    cores: SharedCores | None,
+    answer: Callable[[Launched], None],
+) -> None:
     options, spec, loop = launch.options, runner.spec, asyncio.get_running_loop()
     budget = options.cache.kv_cache_memory_bytes or runner.spare_bytes(launch.gpu_bytes)
     pool_blocks = size_pools(spec.layout, budget, spec.max_model_len)
     pools = runner.allocate(pool_blocks)
-    runner.warm_up()
+    timed = TimedRunner(runner, cores)
     listener = addresses.listen(options.network.host, options.network.engine_port or 0)
     host, port = _advertised_host(options), listener.getsockname()[1]
 
@@ -74,23 +84,17 @@ async def _serve(launch: Launch, runner: ModelRunner, answer: Callable[[Launched
         max_waiting=4 * options.scheduler.max_queued_requests,
         prefix_caching=options.cache.enable_prefix_caching,
         speculation_rows=SPECULATION_ROWS if options.scheduler.enable_speculation else 0,
+        costs=timed.cost_model.costs,
+        targets=options.scheduler.targets,
         lease_seconds=options.transfer.lease_seconds,
         transfer_timeout_seconds=options.transfer.transfer_timeout_seconds,
     )
     core = EngineCore(config)
-    info = EngineInfo(
-        boot=config.boot,
-        pid=os.getpid(),
-        fingerprint=config.fingerprint,
-        vocab_size=config.vocab_size,
-        max_model_len=config.max_model_len,
-        cache_tokens=core.cache_tokens,
-    )
     mask_worker = MaskWorker(Path(launch.folder), config.vocab_size, config.max_num_seqs, report)
-    executor = ThreadExecutor(runner.run, len(pool_blocks), report, report_failure)
+    executor = ThreadExecutor(timed.run, len(pool_blocks), report, report_failure, timed.set_busy)
     model_files = partial(_model_files, launch)
     engine: EngineLoop = EngineLoop(
-        core, executor, dispatcher, mask_worker, info, model_files, launch.cluster_key
+        core, executor, dispatcher, mask_worker, timed.cost_model, model_files, launch.cluster_key
     )
     await loop.create_server(engine.accept, sock=listener)
     loop.add_signal_handler(signal.SIGTERM, engine.handle, Shutdown(options.cluster.drain_seconds))

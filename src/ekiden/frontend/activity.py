@@ -124,6 +124,7 @@ class Activity:
             "route": self._route(trace),
             "failed_over_from": trace.failed_over_from,
             "preempted": trace.preempted,
+            "moves": trace.moves,
             "prompt_tokens": trace.prompt_tokens,
             "cached_tokens": trace.cached_tokens,
             "output_tokens": trace.output_tokens,

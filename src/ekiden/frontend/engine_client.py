@@ -36,9 +36,10 @@ from ekiden.router.events import (
 from ekiden.router.router import Router, RouterConfig
 from ekiden.speech.status import StageStatus
 
-DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measurement
 DRAIN_POLL_SECONDS = 0.1
-MAX_UNREAD_OUTPUTS = 1024  # beyond this, generation stops until the reader catches up
+# Beyond this many outputs, and this many more for each choice, generation waits for the reader.
+MAX_UNREAD_OUTPUTS = 1024
+MAX_UNREAD_PER_CHOICE = 8
 
 _ERRORS: dict[str, type[EkidenError]] = {
     "invalid": InvalidRequestError,
@@ -53,15 +54,13 @@ class EngineClient:
     """An async context manager. Hand-offs and failovers are invisible from here."""
 
     def __init__(self, workers: Sequence[WorkerLink], options: Options, cluster_key: bytes) -> None:
-        threshold = options.transfer.min_remote_prefill_tokens
         self.workers = {worker.name: worker for worker in workers}
         self._options = options
         self._key = cluster_key
         self._router = Router(
             RouterConfig(
-                min_remote_prefill_tokens=(
-                    DEFAULT_MIN_REMOTE_PREFILL_TOKENS if threshold is None else threshold
-                ),
+                min_remote_prefill_tokens=options.transfer.min_remote_prefill_tokens,
+                targets=options.scheduler.targets,
                 worker_timeout_seconds=options.cluster.worker_timeout_seconds,
             )
         )
@@ -114,9 +113,8 @@ class EngineClient:
     @property
     def engine_port(self) -> int | None:
         """Where a router reaches our engine, if we are a single worker and no router."""
-        address = (
-            None if self._options.cluster.decode else next(iter(self.workers.values())).address
-        )
+        is_fleet = self._options.cluster.decode or len(self.workers) > 1
+        address = None if is_fleet else next(iter(self.workers.values())).address
         return addresses.split(address)[1] if address else None
 
     def submit(self, requests: Sequence[Request]) -> "OutputQueue":
@@ -133,6 +131,8 @@ class EngineClient:
         if len(self._router.requests) + len(requests) > limit:
             self._metrics.refuse(len(requests), time.monotonic())
             raise OverloadedError(f"The queue of {limit:,} requests is full. Try again shortly.")
+        if len(requests) > 1:
+            requests = [replace(request, call=requests[0].id) for request in requests]
         queue = OutputQueue(requests, self._post)
         for request in requests:
             self._queues[request.id] = queue
@@ -146,7 +146,8 @@ class EngineClient:
         workers = list(self.workers.values())
         statuses = await asyncio.gather(*(worker.status() for worker in workers))
         return [
-            replace(s, healthy=self.can_serve(w)) for w, s in zip(workers, statuses, strict=True)
+            replace(status, healthy=self.can_serve(worker), role=self._role(worker))
+            for worker, status in zip(workers, statuses, strict=True)
         ]
 
     def can_serve(self, worker: WorkerLink) -> bool:
@@ -174,7 +175,12 @@ class EngineClient:
             stages,
             len(router.requests),
             router.failovers,
+            router.decisions,
         )
+
+    def _role(self, link: WorkerLink) -> str:
+        worker = self._router.workers.get(link.name)
+        return worker.role if worker else link.role
 
     def _infos(self) -> list[EngineInfo]:
         """The info of the workers that can serve or, in an outage, of the last that could."""
@@ -255,12 +261,15 @@ class EngineClient:
 class OutputQueue:
     """The results of one `submit`, waiting for their one reader."""
 
-    __slots__ = ("_failure", "_loop", "_open", "_paused", "_post", "_unread", "_waiter")
+    __slots__ = ("_failure", "_limit", "_loop", "_open", "_paused", "_post", "_unread", "_waiter")
 
     def __init__(self, requests: Sequence[Request], post: Callable[[RouterEvent], None]) -> None:
         self._post = post
         self._open = {request.id: _choices(request) for request in requests}
         self._unread: list[Output | Exported] = []
+        self._limit = MAX_UNREAD_OUTPUTS + MAX_UNREAD_PER_CHOICE * sum(
+            map(len, self._open.values())
+        )
         self._failure: Failed | None = None
         self._paused = False
         self._loop = asyncio.get_running_loop()
@@ -270,7 +279,10 @@ class OutputQueue:
         """All that is waiting, in order; nothing once every request has ended."""
         while not self._unread and self._open and self._failure is None:
             self._waiter = waiter = self._loop.create_future()
-            await waiter
+            try:
+                await waiter
+            finally:
+                self._waiter = None
         if not self._unread and self._failure is not None:
             raise _ERRORS[self._failure.cause](self._failure.message)
         unread, self._unread = self._unread, []
@@ -310,7 +322,8 @@ class OutputQueue:
             self._abort()
             return
         self._unread.append(message)
-        if len(self._unread) >= MAX_UNREAD_OUTPUTS and not self._paused:
+        # A reader that is waiting is not slow, however many outputs come at once.
+        if len(self._unread) >= self._limit and self._waiter is None and not self._paused:
             self._set_paused(True)
 
     def _wake(self) -> None:

@@ -57,6 +57,7 @@ class InputProcessor:
         params: SamplingParams,
         add_special_tokens: bool | None = None,
         names: ParamNames = _DEFAULT_NAMES,
+        priority: int = 0,
     ) -> ProcessedRequest:
         param, output_format = "prompt", OutputFormat()
         if isinstance(prompt, Conversation):
@@ -74,7 +75,7 @@ class InputProcessor:
         self._check_ids(param, tokens)
         max_tokens = self._fit(param, len(tokens), params, names)
         goal = self._goal(params, max_tokens, self._grammar(params, output_format))
-        request = Request(uuid.uuid4().hex, tokens, goal, params.cache_salt)
+        request = Request(uuid.uuid4().hex, tokens, goal, params.cache_salt, priority=priority)
         must_call = output_format.tools is not None and output_format.tools.required
         blamed = "tools" if must_call or not params.structured_outputs else names.structured_outputs
         return ProcessedRequest(request, params, text, output_format, blamed)

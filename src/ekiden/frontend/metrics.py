@@ -1,7 +1,7 @@
 """Prometheus metrics: latencies as this front end saw them, and each worker's own counts."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -136,6 +136,7 @@ class Scrape:
     stages: Sequence[StageStatus]
     in_progress: int
     failovers: int
+    decisions: Mapping[str, int]
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self)
@@ -157,6 +158,12 @@ class Scrape:
         yield CounterMetricFamily(
             "ekiden_failovers", "Requests moved off a lost worker.", self.failovers
         )
+        decisions = CounterMetricFamily(
+            "ekiden_rebalancing", "Moves, copies and role changes.", labels=["action"]
+        )
+        for action, count in self.decisions.items():
+            decisions.add_metric([action], count)
+        yield decisions
         for kind, name, text, labels, read in _BY_WORKER:
             family = kind(f"ekiden_{name}", text, labels=["worker", "role", *labels])
             for worker in self.workers:

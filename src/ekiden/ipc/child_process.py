@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -44,7 +44,10 @@ class _StartFailed(Struct, frozen=True, tag=True):
 class ChildProcess(Generic[In, Out]):
     """The parent's end. It runs one `python -m module` at a time, and can be started again."""
 
-    def __init__(self, name: str, module: str, replies: Any, **environment: str) -> None:
+    def __init__(
+        self, name: str, module: str, replies: Any, files: Sequence[int] = (), **environment: str
+    ) -> None:
+        self._files = files  # descriptors that the child inherits
         self._name = name
         self._module = module
         self._decoder = msgspec.msgpack.Decoder(replies | _StartFailed)
@@ -60,6 +63,7 @@ class ChildProcess(Generic[In, Out]):
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", self._module),
                 stdin=theirs.fileno(),
+                pass_fds=self._files,
                 stdout=2,  # what a library prints belongs in the log
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **self._environment},
                 start_new_session=True,  # Ctrl-C reaches only us, and we choose how it ends

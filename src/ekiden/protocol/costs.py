@@ -9,7 +9,7 @@ STEP_SHARE_OF_ITL = 0.65
 # Prefill gets this share of a step's time even when decoding takes it all, so that it never stops.
 MIN_PREFILL_SHARE = 0.25
 DEFAULT_ITL_STEPS = 10
-MIN_DEFAULT_ITL_SECONDS = 0.1
+MIN_DEFAULT_ITL_SECONDS = 0.05
 DEFAULT_TTFT_ITLS = 30
 
 

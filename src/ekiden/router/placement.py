@@ -14,7 +14,7 @@ DEFAULT_MIN_REMOTE_PREFILL_TOKENS = 16  # docs/performance.md has the measuremen
 # A hand-off spares the streams, so it is kept until the wait for it is this share of the target.
 TOLERATED_WAIT = 0.1
 SAFE_TTFT = 0.75  # a prediction beyond this share of the target is likely to miss it
-MIN_COPY_TOKENS = 64
+MIN_COPY_CHUNKS = 4
 MIN_COPY_SPEEDUP = 2  # over computing the prefix
 
 
@@ -120,7 +120,8 @@ class Placer:
     def _prefill_on(self, worker: Worker) -> Prefill:
         job, costs, holder = self._job, worker.costs, self._holder
         start, source, copy = worker.prefixes.expected_tokens(job.hashes), None, 0.0
-        if holder and self._held - start >= MIN_COPY_TOKENS and worker.can_pull_from(holder):
+        least = MIN_COPY_CHUNKS * worker.prefixes.chunk_tokens
+        if holder and self._held - start >= least and worker.can_pull_from(holder):
             seconds = worker.transfer_seconds(self._held - start)
             if MIN_COPY_SPEEDUP * seconds < costs.prefill(start, self._held):
                 start, source, copy = self._held, holder, seconds

@@ -9,19 +9,18 @@ from xxhash import xxh3_64_intdigest
 from ekiden.protocol.cache_identity import cache_identity
 from ekiden.protocol.requests import Request
 
-CHUNK_TOKENS = 16
 MAX_CHUNKS = 2**16
 
 
 def prefix_hashes(
-    request: Request, output: Sequence[int] = (), known: Sequence[int] = ()
+    request: Request, size: int, output: Sequence[int] = (), known: Sequence[int] = ()
 ) -> list[int]:
     """A chained hash for each chunk, after those `known`. A collision only costs a worse choice."""
     tokens = (*request.prompt, *output) if output else request.prompt
     identity, hashes = cache_identity(request, tokens), list(known)
     digest = hashes[-1] if hashes else xxh3_64_intdigest(identity.namespace.encode())
-    for stop in range((len(hashes) + 1) * CHUNK_TOKENS, len(tokens), CHUNK_TOKENS):
-        digest = xxh3_64_intdigest(identity.content(stop - CHUNK_TOKENS, stop), seed=digest)
+    for stop in range((len(hashes) + 1) * size, len(tokens), size):
+        digest = xxh3_64_intdigest(identity.content(stop - size, stop), seed=digest)
         hashes.append(digest)
     return hashes
 
@@ -29,8 +28,9 @@ def prefix_hashes(
 class PrefixIndex:
     """An LRU set in which a chunk outlives those after it, so a hit is found by bisection."""
 
-    def __init__(self, tokens: int) -> None:
-        self._capacity = min(tokens // CHUNK_TOKENS, MAX_CHUNKS)
+    def __init__(self, tokens: int, chunk_tokens: int) -> None:
+        self.chunk_tokens = chunk_tokens
+        self._capacity = min(tokens // chunk_tokens, MAX_CHUNKS)
         self._computed: OrderedDict[int, bool] = OrderedDict()
 
     def expected_tokens(self, hashes: Sequence[int]) -> int:
@@ -38,14 +38,14 @@ class PrefixIndex:
         chunks = self._computed
         if not hashes or hashes[0] not in chunks:
             return 0
-        return CHUNK_TOKENS * bisect_left(hashes, True, key=lambda digest: digest not in chunks)
+        return self.chunk_tokens * bisect_left(hashes, True, key=lambda h: h not in chunks)
 
     def computed_tokens(self, hashes: Sequence[int]) -> int:
         """The longest prefix that could be copied from the worker now."""
         chunks = self._computed
         if not hashes or not chunks.get(hashes[0]):
             return 0
-        return CHUNK_TOKENS * bisect_left(hashes, True, key=lambda digest: not chunks.get(digest))
+        return self.chunk_tokens * bisect_left(hashes, True, key=lambda h: not chunks.get(h))
 
     def add(self, hashes: Sequence[int], computed: bool) -> None:
         chunks = self._computed

@@ -1,4 +1,4 @@
-"""Which streams should move: off a draining or prefill worker, and from a busy one to a free one."""
+"""Which streams move: off a draining or prefill worker, and from a busy one to a free one."""
 
 from collections.abc import Iterator
 

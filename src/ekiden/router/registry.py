@@ -1,4 +1,4 @@
-"""The workers that a router can reach: which have its model, which are slow, and which are silent."""
+"""The workers that a router can reach: which have its model, and which are slow or silent."""
 
 from collections.abc import Callable
 from functools import partial
@@ -100,8 +100,8 @@ class WorkerRegistry:
         elif worker not in self._slow:
             self._slow.add(worker)
             text = (
-                f"{worker.link} is much slower than the other workers, so it gets less work: a step "
-                f"takes {1000 * step:,.1f} ms, and a ping {1000 * worker.round_trip:,.1f} ms."
+                f"{worker.link} is much slower than the other workers, so it gets less work. "
+                f"A step takes {1000 * step:,.1f} ms, and a ping {1000 * worker.round_trip:.1f} ms."
             )
             self._emit(Warn(text))
 

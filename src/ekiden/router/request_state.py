@@ -17,10 +17,11 @@ ISOLATE_AFTER_CRASHES = 2
 
 
 class RequestState:
-    def __init__(self, request: Request, now: float) -> None:
+    def __init__(self, request: Request, now: float, chunk_tokens: int) -> None:
         self.request = request
         self.trace = RequestTrace(request.id, len(request.prompt), now)
-        self._hashes = prefix_hashes(request)
+        self._chunk_tokens = chunk_tokens
+        self._hashes = prefix_hashes(request, chunk_tokens)
         self.max_length = len(request.prompt)
         # Delivered tokens of each open choice: with the seed, all that a failover needs.
         self.delivered: dict[int, list[int]]
@@ -56,7 +57,7 @@ class RequestState:
     def hashes(self, choice: int) -> Sequence[int]:
         """Of the prompt, and of what this choice has written."""
         output = self.delivered[choice]
-        return prefix_hashes(self.request, output, self._hashes) if output else self._hashes
+        return prefix_hashes(self.request, self._chunk_tokens, output, self._hashes)
 
     def load(self, choices: list[int]) -> Load:
         """What these choices ask of the worker that writes them."""

@@ -49,6 +49,7 @@ class RouterConfig:
     worker_timeout_seconds: float
     min_remote_prefill_tokens: int | None = None  # None hands off by predicted time
     targets: Targets = field(default_factory=Targets)
+    chunk_tokens: int = 16  # the unit in which workers' cached prefixes are remembered
     rebalance_seconds: float = 0.1  # how often roles and streams are reconsidered
     settled_tokens: int = 16  # a stream moves for balance with this many behind it, and ahead
     outage_seconds: float = 60.0  # how long a request waits when no worker can serve it
@@ -85,6 +86,7 @@ class Router:
 
     def handle(self, event: RouterEvent, now: float) -> None:
         self._timers.advance(now)
+        config = self._config
         match event:
             case ReceivedBatch(link, messages) if link in self.workers:
                 self._receive(self.workers[link], messages)
@@ -92,7 +94,7 @@ class Router:
                 self._receive(self.workers[link], [message])
             case Start(request):
                 self._registry.pin_model()
-                self.requests[request.id] = state = RequestState(request, now)
+                self.requests[request.id] = state = RequestState(request, now, config.chunk_tokens)
                 self._dispatch(state)
                 self._rebalance_later()
             case Stop(name, choice) if name in self.requests:
@@ -102,7 +104,7 @@ class Router:
             case Discard(ticket):
                 self._discard(ticket)
             case Connected(link, role, info):
-                self._connect(Worker(link, role, info, self._config.targets))
+                self._connect(Worker(link, role, info, config.targets, config.chunk_tokens))
             case Disconnected(link) if link in self.workers:
                 self._registry.remove(self.workers[link])
 

@@ -24,14 +24,16 @@ NO_LOAD = Load()
 
 
 class Worker:
-    def __init__(self, link: str, role: str, info: EngineInfo, targets: Targets) -> None:
+    def __init__(
+        self, link: str, role: str, info: EngineInfo, targets: Targets, chunk_tokens: int
+    ) -> None:
         self.link = link
         self.is_flexible = role == AUTO_ROLE
         self.role = "decode" if self.is_flexible else role
         self.info = info
         self.targets = targets.over(info.targets)
         self.load = NO_LOAD
-        self.prefixes = PrefixIndex(info.pool_tokens if info.prefix_caching else 0)
+        self.prefixes = PrefixIndex(info.pool_tokens if info.prefix_caching else 0, chunk_tokens)
         self.chosen_at = 0
         self.draining = False
         self.unanswered_pings = 0

@@ -7,7 +7,7 @@ from ekiden.protocol.events import Accepted, Disconnected, Send
 from ekiden.protocol.requests import Exported, Failed, Finish, Generate, Output, Request
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import Connected, Deliver, Hangup, RouterEvent, Start, Stop
-from ekiden.router.router import FAIL_AFTER_CRASHES, Router, RouterConfig
+from ekiden.router.router import FAIL_AFTER_CRASHES, Router
 from ekiden.sim.engine import Engine
 from ekiden.sim.model import answer
 from ekiden.sim.network import End, Network, connect
@@ -59,12 +59,7 @@ class Front(Process):
         super().__init__(network.world, "router", network.rates.drift)
         self.clients: dict[str, Client] = {}
         self.links: dict[str, End] = {}
-        self.router = Router(
-            RouterConfig(
-                min_remote_prefill_tokens=scenario.min_remote_prefill_tokens,
-                worker_timeout_seconds=scenario.worker_timeout_seconds,
-            )
-        )
+        self.router = Router(scenario.router)
         self._network = network
         self._scenario = scenario
         self._engines = engines

@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from ekiden.protocol.events import Shutdown
+from ekiden.protocol.events import CostsMeasured, Shutdown
 from ekiden.sim.connectors import StoreContents
 from ekiden.sim.engine import Engine
 from ekiden.sim.front import Front
 from ekiden.sim.network import Network
-from ekiden.sim.scenario import STORM_SECONDS, random_config, random_scenario
+from ekiden.sim.scenario import STORM_SECONDS, random_config, random_costs, random_scenario
 from ekiden.sim.workload import Workload
 from ekiden.sim.world import BrokenPromiseError, World
 
@@ -64,6 +64,9 @@ class _Run:
         for engine in self._engines.values():
             engine.record()
         world.counts["failover"] += self._front.router.failovers
+        world.counts.update(
+            {k.replace("_", " "): n for k, n in self._front.router.decisions.items()}
+        )
 
     def _unfinished(self) -> str | None:
         front = self._front
@@ -94,7 +97,9 @@ class _Run:
         engine = rng.choice(list(self._engines.values()))
         seconds = rng.random() * rng.choice((0.02, 0.2, 1.5))
         kind = rng.choice(
-            ("restart",) * 3 + ("freeze", "partition") * 2 + ("reset", "router restart", "drain")
+            ("restart",) * 3
+            + ("freeze", "partition") * 2
+            + ("reset", "router restart", "drain", "new costs")
         )
         if not engine.alive:
             return
@@ -105,6 +110,8 @@ class _Run:
             engine.freeze(seconds)
         elif kind == "drain":
             engine.do(partial(engine.tell, Shutdown(seconds)))
+        elif kind == "new costs":
+            engine.do(partial(engine.tell, CostsMeasured(random_costs(rng))))
         elif kind == "partition":
             self._network.partition(engine.name, rng.choice(["router", *self._engines]), seconds)
         elif kind == "router restart":

@@ -8,6 +8,8 @@ from ekiden.kv_cache.layout import Group, Kind, Layout
 from ekiden.kv_cache.sizing import blocks_to_run
 from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.tickets import Fingerprint
+from ekiden.router.router import RouterConfig
+from ekiden.router.worker import AUTO_ROLE
 from ekiden.sim.model import VOCAB_SIZE
 
 CLUSTER_KEY = b"the simulator's cluster key"
@@ -36,8 +38,7 @@ class Scenario:
     rates: Rates
     outages: int  # kills, drains, freezes, partitions and resets
     requests: int
-    min_remote_prefill_tokens: int
-    worker_timeout_seconds: float
+    router: RouterConfig
 
 
 def random_scenario(rng: random.Random) -> Scenario:
@@ -45,10 +46,11 @@ def random_scenario(rng: random.Random) -> Scenario:
         return rng.choice((0, 0, *choices))
 
     kinds = rng.sample(list(Kind), rng.choice((1, 1, 2, 2, 3)))
-    groups = tuple(Group(k, 1, rng.randint(1, 9) if k is Kind.WINDOW else 0) for k in kinds)
+    groups = tuple(Group(k, 8, rng.randint(1, 9) if k is Kind.WINDOW else 0) for k in kinds)
+    fixed = ("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 1, 2))
     return Scenario(
         layout=Layout(groups, rng.choice((1, 2, 4, 4, 8)), "digests"),
-        roles=("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 1, 2)),
+        roles=(AUTO_ROLE,) * rng.randint(2, 3) if rng.random() < 0.3 else fixed,
         stores=rng.choice(((), (), ("memory",), ("memory", "file"))),
         rates=Rates(
             lost=rate(0.03, 0.2),
@@ -61,9 +63,20 @@ def random_scenario(rng: random.Random) -> Scenario:
         ),
         outages=rng.choice((0, 1, 2, 4)),
         requests=rng.randint(2, 10),
-        min_remote_prefill_tokens=rng.choice((0, 0, 6)),
-        worker_timeout_seconds=rng.choice((0.75, 2.0)),
+        router=RouterConfig(
+            worker_timeout_seconds=rng.choice((0.75, 2.0)),
+            min_remote_prefill_tokens=rng.choice((None, 0, 0, 6)),
+            targets=rng.choice((Targets(), Targets(0.05, 0.03))),
+            chunk_tokens=rng.choice((1, 1, 4)),
+            rebalance_seconds=rng.choice((0.01, 0.05)),
+            settled_tokens=1,
+        ),
     )
+
+
+def random_costs(rng: random.Random) -> Costs:
+    step, token = rng.choice((0.001, 0.005, 0.02)), rng.choice((0.0005, 0.002, 0.01))
+    return rng.choice((Costs(), *[Costs(step, token, 0.001, 1e-5, 1e-5, 0.001, 1e-4)] * 3))
 
 
 def random_config(rng: random.Random, scenario: Scenario, address: str, boot: str) -> CoreConfig:
@@ -89,7 +102,7 @@ def random_config(rng: random.Random, scenario: Scenario, address: str, boot: st
         speculation_rows=rng.choice((0, 12, 12)),
         max_steps_in_flight=rng.choice((1, 2, 2, 2, 3)),
         lookahead_seconds=rng.choice((0.005, 1.0, 1.0)),
-        costs=rng.choice((Costs(), Costs(0.005, 0.002, 0.001, 1e-5, 1e-5, 0.002, 1e-4))),
+        costs=random_costs(rng),
         targets=Targets(rng.choice((None, 0.01, 0.2)), rng.choice((None, 0.02, 0.05))),
         lease_seconds=rng.choice((0.03, 0.3, 1.0)),
         transfer_timeout_seconds=rng.choice((0.05, 0.4)),

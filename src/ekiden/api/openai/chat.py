@@ -66,7 +66,9 @@ def process_chat(
     conversation = read_conversation(request, speech.transcripts.recaller() if speech else None)
     params = request.sampling_params(spoken.stop_token_ids if spoken else None)
     names = request.param_names()
-    processed = processor.prepare(conversation, params, request.add_special_tokens, names)
+    processed = processor.prepare(
+        conversation, params, request.add_special_tokens, names, request.priority
+    )
     return limit_logprobs(request, processed, num_prompts=1)
 
 

@@ -52,7 +52,10 @@ def _process(request: CompletionRequest, processor: InputProcessor) -> list[Proc
             "answers. Split the request.",
             "n",
         )
-    inputs = [processor.prepare(p, params, request.add_special_tokens, names) for p in prompts]
+    inputs = [
+        processor.prepare(p, params, request.add_special_tokens, names, request.priority)
+        for p in prompts
+    ]
     inputs = [limit_logprobs(request, processed, len(inputs)) for processed in inputs]
     prompt_tokens = sum(len(processed.request.prompt) for processed in inputs)
     echoed = prompt_tokens * params.n * ((params.logprobs or 0) + 1)

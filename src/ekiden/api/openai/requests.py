@@ -97,7 +97,6 @@ class GenerationRequest(RequestWithTools, kw_only=True):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "modalities": (["text"],),
-        "priority": (0,),
         "prompt_embeds": (),
         "prompt_logprobs": (),
         "reasoning_effort": ("none",),
@@ -140,6 +139,7 @@ class GenerationRequest(RequestWithTools, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    priority: Annotated[sampling.Priority, Meta(description="Lower goes first.")] = 0
     kv_transfer_params: KVTransferParams | None = None
 
     @classmethod

@@ -26,8 +26,9 @@ function stageCard(stage) {
 
 function workerCard(worker) {
   const { running, waiting } = worker.requests;
+  const current = worker.role === "both" || worker.id.startsWith(worker.role) ? "" : `${worker.role}: `;
   const state = worker.healthy
-    ? make("small", "", `${count(running)} running, ${count(waiting)} waiting`)
+    ? make("small", "", `${current}${count(running)} running, ${count(waiting)} waiting`)
     : make("span", "error", "Not connected");
   const name = make("h2", "", worker.id);
   if (worker.pid) name.title = `Process ${worker.pid}`;

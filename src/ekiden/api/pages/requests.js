@@ -10,8 +10,10 @@ const STAGES = {
 
 const ROUTES = {
   handed_off: ["Handed off", "A prefill worker computed the prompt, and the decode worker pulled its cache."],
-  short_prompt: ["Short prompt", "The prompt is under --min-remote-prefill-tokens, so the decode worker computed it."],
+  short_prompt: ["Short prompt", "The prompt is too short for a hand-off to pay, so the decode worker computed it."],
   cached: ["Cached", "The decode worker had so much of the prompt cached that it computed the rest."],
+  sooner_here: ["Sooner here", "The decode worker was predicted to compute the prompt sooner than a hand-off could deliver it."],
+  copied: ["Prefix copied", "A cached prefix was copied from another worker, and the rest computed."],
   from_store: ["From a store", "The prompt's cache was loaded from a --kv-store."],
   recomputed: ["Recomputed", "The hand-off failed or its ticket was of no use, so the decode worker computed the prompt."],
   no_prefiller: ["No prefill worker", "No matching prefill worker was available, so the decode worker computed the prompt."],
@@ -73,7 +75,8 @@ function fillRow(row, request) {
       duration(request.seconds),
       make("small", "", first !== null && `first token ${duration(first)}`)));
   row.lastChild.replaceChildren(
-    make("p", "", reason, lost && ` It lost ${lost}, and was failed over.`),
+    make("p", "", reason, lost && ` It lost ${lost}, and was failed over.`,
+      request.moves > 0 && " It was moved to another worker while it ran, with its cache."),
     ...request.visits.map(stageTotals),
     make("p", "soft", `Id ${request.id}`));
 }

@@ -24,10 +24,13 @@ KERNEL, COUNT, GRAIN, TIMES, CLAIM, ARGUMENTS = range(6)
 RECORD_WORDS = 32
 
 # Words of the thread pool's shared state, spaced to avoid false sharing.
-UNCLAIMED, CURRENT, TASKS, MOST = range(4)
+UNCLAIMED, CURRENT, TASKS, MOST, ACTIVE = range(5)
 FINISHED = 16
 SLEEPERS, THREADS, WAKE_READ, WAKE_WRITE = range(32, 36)
-SHARED_WORDS = 48
+# The same for the threads on borrowed cores, and then the fields of `SharedCores`.
+GUEST_SLEEPERS, GUEST_READ, GUEST_WRITE = range(48, 51)
+CORES, COUNTERS, NUM_COUNTERS, BORROWED, USAGE = range(64, 69)
+SHARED_WORDS = 80
 
 
 def summary_floats(head_dim: int) -> int:

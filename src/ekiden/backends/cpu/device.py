@@ -6,6 +6,7 @@ from ekiden.backends.cpu import packing, sampler
 from ekiden.backends.cpu.batch import MAX_LOGIT_ROWS, MAX_ROWS, CpuInputBatch, CpuKVPool
 from ekiden.backends.cpu.graph import Graph, GraphReplayer
 from ekiden.backends.cpu.operations import CpuOperations
+from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.backends.interface import Array, ForwardPass
 from ekiden.backends.weights import Linear
 from ekiden.kv_cache.model_spec import CacheSpec
@@ -16,11 +17,12 @@ from ekiden.protocol.requests import Logprob
 class CpuDevice:
     max_rows = MAX_ROWS
     max_logit_rows = MAX_LOGIT_ROWS
-    default_batched_tokens = 288  # larger chunks are no faster, and stall streams longer
+    default_batched_tokens = 288  # larger chunks are no faster
 
-    def __init__(self, cache: CacheSpec, threads: int) -> None:
+    def __init__(self, cache: CacheSpec, threads: int, cores: SharedCores | None = None) -> None:
         self._pools = [CpuKVPool(cache, index) for index in range(len(cache.groups))]
         self._threads = threads
+        self._cores = cores
         self._batch = CpuInputBatch()
 
     def load(self, linears: Sequence[Linear], identity: str) -> None:
@@ -33,7 +35,7 @@ class CpuDevice:
         self._graph = Graph()
         ops = CpuOperations(self._graph, self._batch, self._layers, self._pools)
         self._logits: Array = forward_pass(ops).values
-        self._replayer = GraphReplayer(self._graph, self._threads)
+        self._replayer = GraphReplayer(self._graph, self._threads, self._cores)
 
     def copy(self, copy: BlockCopy) -> None:
         blocks = self._pools[copy.group].blocks

@@ -16,10 +16,12 @@ import numpy as np
 
 from ekiden.backends.cpu import constants, memory
 from ekiden.backends.cpu.jit import kernel_address
+from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.backends.interface import Array
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _LEAST_SCRATCH_FLOATS = 4096
+MAX_BORROWED_CORES = 64
 
 
 class Rows:
@@ -114,29 +116,39 @@ class Graph:
 class GraphReplayer:
     """Replays a graph on the calling thread and a pool of workers, which end with this object."""
 
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(self, graph: Graph, threads: int, cores: SharedCores | None = None) -> None:
         self._graph = graph
         self._records = np.array(graph.records, np.int64)
         self._scratch = memory.reserve(4 * graph.scratch_floats)
         self._shared = shared = memory.reserve(8 * constants.SHARED_WORDS).view(np.int64)
         self._run_main = _Entry(kernel_address("thread_pool.run_main"))
         self._call = _call(shared.ctypes.data, self._records.ctypes.data, len(graph.records))
-        run_worker = _Entry(kernel_address("thread_pool.run_worker"))
+        shared[constants.THREADS] = threads
+        self._start("run_worker", threads - 1, constants.WAKE_READ, constants.WAKE_WRITE)
+        if cores is not None:
+            shared[constants.CORES : constants.USAGE + 1] = (
+                cores.cores,
+                cores.counters.ctypes.data,
+                len(cores.counters),
+                cores.borrowed.ctypes.data,
+                cores.usage.ctypes.data,
+            )
+            weakref.finalize(shared, lambda: cores).atexit = False  # guests read it until they exit
+            guests = min(cores.cores - threads, MAX_BORROWED_CORES)
+            self._start("run_guest", guests, constants.GUEST_READ, constants.GUEST_WRITE)
 
-        reader, writer = os.pipe()
-        shared[[constants.THREADS, constants.WAKE_READ, constants.WAKE_WRITE]] = (
-            threads,
-            reader,
-            writer,
-        )
+    def _start(self, kernel: str, count: int, read_word: int, write_word: int) -> None:
+        """Start threads that sleep on a new pipe."""
+        shared, run = self._shared, _Entry(kernel_address(f"thread_pool.{kernel}"))
+        shared[read_word], shared[write_word] = reader, writer = os.pipe()
         weakref.finalize(self, os.close, writer).atexit = False
-        weakref.finalize(shared, os.close, reader).atexit = False  # once the workers have exited
-        for _ in range(threads - 1):
-            scratch = memory.reserve(4 * graph.scratch_floats)
+        weakref.finalize(shared, os.close, reader).atexit = False  # once the threads have exited
+        for _ in range(count):
+            scratch = memory.reserve(4 * self._graph.scratch_floats)
 
             def work(scratch: Array = scratch) -> None:
                 call = _call(shared.ctypes.data)
-                run_worker(call.ctypes.data, 0, 1, scratch.ctypes.data)
+                run(call.ctypes.data, 0, 1, scratch.ctypes.data)
 
             threading.Thread(target=work, name="ekiden-kernels", daemon=True).start()
 

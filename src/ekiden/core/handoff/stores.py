@@ -54,7 +54,7 @@ class Stores:
         self._refresh(sequence, have)
 
     def look_up_evicted(self, sequence: SequenceState, position: int) -> bool:
-        """Ask, once, for a preempted sequence whose blocks are being evicted. Says whether it did."""
+        """Ask, once, for a preempted sequence whose blocks were evicted. Says whether it did."""
         if not self._names or sequence in self._offers or sequence.prompt_logprobs is not None:
             return False
         size = self._context.config.layout.block_size

@@ -1,7 +1,8 @@
 """The thread pool. The main thread publishes each record in shared state, and all claim its tasks.
 
 There is no barrier: the main thread waits only for tasks already claimed. A worker that is asleep
-or descheduled therefore costs its share of the speed, and no more.
+or descheduled therefore costs its share of the speed, and no more. So guests, the threads on
+cores borrowed from other engines, can come and go in the middle of a record.
 """
 
 from typing import Any
@@ -11,8 +12,10 @@ from numba import types
 
 from ekiden.backends.cpu import constants
 from ekiden.backends.cpu.constants import (
+    ACTIVE,
     CURRENT,
     FINISHED,
+    GUEST_SLEEPERS,
     MOST,
     SLEEPERS,
     TASKS,
@@ -75,7 +78,7 @@ def _work(shared: Ints, scratch: Floats) -> bool:
     left = _atomic_load(shared + UNCLAIMED)
     if left == 0:
         return False
-    taken = min((left - 1) // (2 * shared[THREADS]) + 1, _atomic_load(shared + MOST))
+    taken = min((left - 1) // (2 * shared[ACTIVE]) + 1, _atomic_load(shared + MOST))
     if _compare_and_swap(shared + UNCLAIMED, left, left - taken):
         # Read only after the claim: the record cannot change until these tasks finish.
         first = shared[TASKS] - left
@@ -84,16 +87,54 @@ def _work(shared: Ints, scratch: Floats) -> bool:
     return True
 
 
+@inline
+def _idle_cores(shared: Ints) -> int:
+    """Of the host's engines. It is negative once an owner wants a lent core back."""
+    idle, counters = shared[constants.CORES], as_ints(shared[constants.COUNTERS])
+    for index in range(shared[constants.NUM_COUNTERS]):
+        idle -= _atomic_load(counters + index)
+    return idle
+
+
+@inline
+def _borrow(shared: Ints, scratch: Floats) -> int:
+    """Wake a guest for each idle core, and return how many are awake."""
+    if shared[constants.CORES] == 0:
+        return 0
+    borrowed, usage = as_ints(shared[constants.BORROWED]), as_ints(shared[constants.USAGE])
+    wanted = min(_idle_cores(shared), _atomic_load(shared + GUEST_SLEEPERS))
+    if wanted > 0:
+        _atomic_add(borrowed, wanted)
+        woken = max(_write(shared[constants.GUEST_WRITE], scratch, wanted), 0)
+        _atomic_add(shared + GUEST_SLEEPERS, -woken)
+        _atomic_add(borrowed, woken - wanted)
+    guests = _atomic_load(borrowed)
+    usage[0] += 1
+    usage[1] += guests
+    return guests
+
+
+@inline
+def _sleep(sleepers: Ints, pipe: int, scratch: Floats) -> bool:
+    """Returns false once the pipe is closed."""
+    _atomic_add(sleepers, 1)
+    received = -1
+    while received < 0:  # a signal interrupted the read
+        received = _read(pipe, scratch, 1)
+    return received > 0
+
+
 def run_main(task: int, scratch: Floats, shared: Ints, graph: Ints, records: int) -> None:
     for index in range(records):
         record = graph + index * constants.RECORD_WORDS
         count, grain = as_ints(record[constants.COUNT])[0], record[constants.GRAIN]
         tasks = (count + grain - 1) // grain * record[constants.TIMES]
-        if tasks <= 1 or shared[THREADS] == 1:
+        threads = shared[THREADS] + _borrow(shared, scratch) if tasks > 1 else 1
+        if threads == 1:
             _run_tasks(record, 0, tasks, scratch)
             continue
         shared[CURRENT], shared[TASKS], shared[FINISHED] = address(record), tasks, 0
-        shared[MOST] = record[constants.CLAIM]
+        shared[MOST], shared[ACTIVE] = record[constants.CLAIM], threads
         _atomic_add(shared + UNCLAIMED, tasks)
         sleepers = _atomic_load(shared + SLEEPERS)
         if sleepers > 0:
@@ -108,13 +149,16 @@ def run_main(task: int, scratch: Floats, shared: Ints, graph: Ints, records: int
 
 def run_worker(task: int, scratch: Floats, shared: Ints) -> None:
     """Work, and sleep on a pipe when there is none. Return when the pipe is closed."""
-    while True:
-        _atomic_add(shared + SLEEPERS, 1)
-        received = -1
-        while received < 0:  # a signal interrupted the read
-            received = _read(shared[constants.WAKE_READ], scratch, 1)
-        if received == 0:
-            return
+    while _sleep(shared + SLEEPERS, shared[constants.WAKE_READ], scratch):
         waited = 0
         while waited < _WAITS_BEFORE_SLEEP:
             waited = 0 if _work(shared, scratch) else _wait(waited)
+
+
+def run_guest(task: int, scratch: Floats, shared: Ints) -> None:
+    """The same on a borrowed core, which it leaves as soon as the owner has work."""
+    while _sleep(shared + GUEST_SLEEPERS, shared[constants.GUEST_READ], scratch):
+        waited = 0
+        while waited < _WAITS_BEFORE_SLEEP and _idle_cores(shared) >= 0:
+            waited = 0 if _work(shared, scratch) else _wait(waited)
+        _atomic_add(as_ints(shared[constants.BORROWED]), -1)
