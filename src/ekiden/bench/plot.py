@@ -1,17 +1,20 @@
-"""A report as an SVG picture: lines against the arrival rate, and bars for everything else.
+"""Results as an SVG picture: lines against the arrival rate, and bars for everything else.
 
 It is drawn by hand because `--plot` is in the base install, for which matplotlib is too heavy.
 """
 
 import math
 from collections import defaultdict
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ekiden.bench.report import LETTERS, Report, Row
 from ekiden.bench.workloads import Figure
+from ekiden.errors import EkidenError
 
-_COLOURS = ("#2f6fde", "#e8820c")
+_COLOURS = ("#2f6fde", "#e8820c", "#2a9d5c", "#d1403f", "#8a5cd0", "#8c6239", "#d85fae", "#19a7b8", "#1b1d21")
 _INK, _SOFT, _GRID = "#1b1d21", "#666b73", "#e3e3de"
 _COLUMNS = 3
 _PANEL_WIDTH, _PANEL_HEIGHT = 320, 220
@@ -19,19 +22,41 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 300, 44, 176  # of a panel's axes
 _LINE_HEIGHT = 20
 
 
+def check_path(path: Path) -> None:
+    """Call it before a long run, so that the run is not lost."""
+    if path.suffix.lower() != ".svg":
+        raise EkidenError(f"--plot draws SVG, so give {path} a name that ends in .svg.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise EkidenError(f"Cannot write {path}. Choose a folder that exists and is yours.")
+
+
+def save(path: Path, svg: bytes) -> None:
+    try:
+        path.write_bytes(svg)
+    except OSError as error:
+        raise EkidenError(f"Cannot write {path}: {error.strerror}.") from None
+
+
 def as_svg(report: Report) -> bytes:
-    panels = _panels(report.rows)
-    header = _LINE_HEIGHT * (len(report.clients) + 2)
-    width = _COLUMNS * _PANEL_WIDTH
+    servers = zip(LETTERS, report.clients, strict=False)
+    legend = [f"{letter}: {client.url!r} {client.model!r}" for letter, client in servers]
+    return draw(f"Medians of {report.turns} turn{'s' * (report.turns > 1)}", legend, report.rows)
+
+
+def draw(title: str, legend: Sequence[str], results: Sequence[Row]) -> bytes:
+    """`legend` names the series, of which each row has one value."""
+    panels = _panels(results)
+    header = _LINE_HEIGHT * (len(legend) + 2)
+    width = min(max(len(panels), 2), _COLUMNS) * _PANEL_WIDTH
     height = header + math.ceil(len(panels) / _COLUMNS) * _PANEL_HEIGHT
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}")
     svg.attrib |= {"width": str(width), "font-family": "sans-serif", "font-size": "12"}
     _add(svg, "rect", width=width, height=height, fill="white")
-    _text(svg, f"Medians of {report.turns} turn{'s' * (report.turns > 1)}", 16, 24, "start")
-    for server, client in enumerate(report.clients):
+    _text(svg, title, 16, 24, "start")
+    for server, name in enumerate(legend):
         y = 24 + _LINE_HEIGHT * (server + 1)
-        _add(svg, "rect", x=16, y=y - 10, width=10, height=10, fill=_COLOURS[server])
-        _text(svg, f"{LETTERS[server]}: {client.url!r} {client.model!r}", 32, y, "start", _INK)
+        _add(svg, "rect", x=16, y=y - 10, width=10, height=10, fill=_colour(server))
+        _text(svg, name, 32, y, "start", _INK)
     for place, rows in enumerate(panels):
         line, column = divmod(place, _COLUMNS)
         corner = f"translate({column * _PANEL_WIDTH} {header + line * _PANEL_HEIGHT})"
@@ -65,10 +90,10 @@ def _draw_lines(panel: Element, rows: Sequence[Row], top: float) -> None:
     labelled = -math.inf
     for rate, x in zip(rates, xs, strict=True):
         if x - labelled > 24:
-            _text(panel, f"{rate:g}", labelled := x, _BOTTOM + 16)
+            _text(panel, f"{rate:.3g}" if rate < 1000 else f"{rate:.0f}", labelled := x, _BOTTOM + 16)
     _text(panel, "arrivals, requests/s", (_LEFT + _RIGHT) / 2, _BOTTOM + 32)
     for server, values in enumerate(zip(*(row.medians for row in rows), strict=True)):
-        colour = _COLOURS[server]
+        colour = _colour(server)
         points = [(x, _height(v / top)) for x, v in zip(xs, values, strict=True) if v is not None]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
         _add(panel, "polyline", points=path, fill="none", stroke=colour).set("stroke-width", "2")
@@ -79,11 +104,16 @@ def _draw_lines(panel: Element, rows: Sequence[Row], top: float) -> None:
 def _draw_bars(panel: Element, rows: Sequence[Row], top: float) -> None:
     (row,) = rows
     step = (_RIGHT - _LEFT) / len(row.medians)
+    width = min(60, 0.8 * step)
     _text(panel, row.workload, (_LEFT + _RIGHT) / 2, _BOTTOM + 16)
     for server, value in enumerate(row.medians):
         x, y = _LEFT + step * (server + 0.5), _height((value or 0) / top)
-        _add(panel, "rect", x=x - 30, y=y, width=60, height=_BOTTOM - y, fill=_COLOURS[server])
+        _add(panel, "rect", x=x - width / 2, y=y, width=width, height=_BOTTOM - y, fill=_colour(server))
         _text(panel, "none" if value is None else row.figure.format(value), x, y - 5, colour=_INK)
+
+
+def _colour(series: int) -> str:
+    return _COLOURS[series % len(_COLOURS)]
 
 
 def _height(share: float) -> float:

@@ -110,18 +110,18 @@ def as_table(report: Report) -> str:
         table.append(cells + ["-" if row.ratio is None else f"{row.ratio:#.3g}"] * comparing)
     servers = zip(letters, report.clients, strict=True)
     lines = [f"{letter}: {client.url} {client.model!r}" for letter, client in servers]
-    lines += [f"Medians of {report.turns} turn{'s' * (report.turns > 1)}.", "", *_align(table)]
+    lines += [f"Medians of {report.turns} turn{'s' * (report.turns > 1)}.", "", *align(table, 3)]
     for (name, server), message in report.failures.items():
         lines += ["", f"{name} failed on {letters[server]}. {message}"]
     return "\n".join(lines)
 
 
-def _align(table: list[list[str]]) -> list[str]:
-    """Three columns of words, then numbers."""
+def align(table: list[list[str]], text_columns: int) -> list[str]:
+    """Columns of words, then of numbers."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [
         "  ".join(
-            cell.ljust(widths[place]) if place < 3 else cell.rjust(widths[place])
+            cell.ljust(widths[place]) if place < text_columns else cell.rjust(widths[place])
             for place, cell in enumerate(cells)
         )
         for cells in table

@@ -101,12 +101,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ekiden.bench import plot
     from ekiden.bench.client import BenchClient
-    from ekiden.bench.plot import as_svg
     from ekiden.bench.report import as_json, as_table, measure
 
     counts = read_flags(_Counts, vars(arguments))
     _check(arguments)
+    if arguments.plot:
+        plot.check_path(arguments.plot)
     arrivals = _arrivals(arguments, counts) if arguments.trace is None else _replays(arguments)
     names = arguments.workload or ([] if arrivals else WORKLOADS)
     workloads = {name: WORKLOADS[name] for name in names} | arrivals
@@ -115,10 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = measure(clients, workloads, counts.turns or (1 if arrivals else 3), _say)
     print(json.dumps(as_json(report), indent=2) if arguments.json else as_table(report))
     if arguments.plot:
-        try:
-            arguments.plot.write_bytes(as_svg(report))
-        except OSError as error:
-            raise EkidenError(f"Cannot write {arguments.plot}: {error.strerror}.") from None
+        plot.save(arguments.plot, plot.as_svg(report))
     return 1 if report.failures else 0
 
 
@@ -131,11 +130,6 @@ def _check(arguments: argparse.Namespace) -> None:
             raise EkidenError(f"A trace has its own lengths: drop {flag(name)}, or --trace.")
     if arguments.prompts is not None and arguments.input_len:
         raise EkidenError("--input-len is for random prompts: drop it, or --prompts.")
-    if plot := arguments.plot:  # now, and not after a long run
-        if plot.suffix.lower() != ".svg":
-            raise EkidenError(f"--plot draws SVG, so give {plot} a name that ends in .svg.")
-        if not os.access(plot if plot.exists() else plot.parent, os.W_OK):
-            raise EkidenError(f"Cannot write {plot}. Choose a folder that exists and is yours.")
 
 
 def _arrivals(arguments: argparse.Namespace, counts: _Counts) -> dict[str, Workload]:

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    from ekiden.cli import bench, chat, route, serve, simulate, verify
+    from ekiden.cli import bench, chat, plan, route, serve, simulate, verify
 
     parser = argparse.ArgumentParser(
         prog="ekiden",
@@ -48,7 +48,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ekiden {ekiden.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (serve, route, chat, bench, verify, simulate):
+    for command in (serve, route, chat, bench, plan, verify, simulate):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2],
             help=command.__doc__,

@@ -4,7 +4,6 @@ import argparse
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 
 from ekiden.errors import EkidenError
 
@@ -50,22 +49,13 @@ def _replay(seed: int) -> int:
 
 
 def _sweep(seeds: range, jobs: int) -> int:
-    import multiprocessing
-    import signal
-    from contextlib import ExitStack
-
-    from tqdm import tqdm
-
-    from ekiden.sim.run import Verdict, simulate
+    from ekiden.cli.parallel import in_parallel
+    from ekiden.sim.run import simulate
 
     counts: Counter[str] = Counter()
     started = time.monotonic()
-    with ExitStack() as stack:
-        verdicts: Iterator[Verdict] = map(simulate, seeds)
-        if jobs > 1:
-            pool = multiprocessing.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-            verdicts = stack.enter_context(pool).imap(simulate, seeds, _SEEDS_PER_TASK)
-        for verdict in tqdm(verdicts, total=len(seeds), unit="seed", disable=None, leave=False):
+    with in_parallel(simulate, seeds, jobs, "seed", _SEEDS_PER_TASK) as verdicts:
+        for verdict in verdicts:
             if verdict.failure:
                 print(f"Seed {verdict.seed} failed: {verdict.failure}", file=sys.stderr)
                 print(f"Replay it with: ekiden simulate --seed {verdict.seed}", file=sys.stderr)

@@ -137,6 +137,7 @@ class EngineCore:
             max_model_len=config.max_model_len,
             cache_tokens=self.cache_tokens,
             max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
             prefix_caching=config.prefix_caching,
             pool_tokens=longest_sequence(config.layout, config.pool_blocks, 2**48),
             bytes_per_token=per_token,

@@ -81,8 +81,8 @@ class CostModel:
         self._observed = decay * self._observed + sum(sample.seconds for sample in new)
         self._predicted = decay * self._predicted + sum(map(self._steps.predict, new))
         scale = (self._observed + _DRIFT_PRIOR_SECONDS) / (self._predicted + _DRIFT_PRIOR_SECONDS)
-        step = (round(scale, 2) * seconds for seconds in self._steps.coefficients)
-        before, self.costs = self.costs, Costs(*step, *self._transfers.coefficients)
+        fitted = Costs(*self._steps.coefficients, *self._transfers.coefficients)
+        before, self.costs = self.costs, fitted.with_slower_steps(round(scale, 2))
         return None if self.costs == before else self.costs
 
 

@@ -20,7 +20,7 @@ from ekiden.ipc.alarm import Alarm
 from ekiden.protocol.events import Send, Warn
 from ekiden.protocol.messages import Draining, Message
 from ekiden.protocol.requests import Export, Exported, Failed, Generate, Output, Request
-from ekiden.protocol.status import EngineInfo, WorkerStatus
+from ekiden.protocol.status import EngineInfo, WorkerProfile, WorkerStatus
 from ekiden.protocol.tickets import Ticket
 from ekiden.router.events import (
     Connected,
@@ -145,10 +145,7 @@ class EngineClient:
     async def status(self) -> list[WorkerStatus]:
         workers = list(self.workers.values())
         statuses = await asyncio.gather(*(worker.status() for worker in workers))
-        return [
-            replace(status, healthy=self.can_serve(worker), role=self._role(worker))
-            for worker, status in zip(workers, statuses, strict=True)
-        ]
+        return list(map(self._as_routed, workers, statuses))
 
     def can_serve(self, worker: WorkerLink) -> bool:
         return worker.connected.is_set() and bool(worker.info and self._router.serves(worker.info))
@@ -178,9 +175,12 @@ class EngineClient:
             router.decisions,
         )
 
-    def _role(self, link: WorkerLink) -> str:
-        worker = self._router.workers.get(link.name)
-        return worker.role if worker else link.role
+    def _as_routed(self, link: WorkerLink, status: WorkerStatus) -> WorkerStatus:
+        """Add what only the router knows."""
+        if worker := self._router.workers.get(link.name):
+            profile = WorkerProfile.of(worker.info, worker.costs)
+            status = replace(status, role=worker.role, profile=profile)
+        return replace(status, healthy=self.can_serve(link))
 
     def _infos(self) -> list[EngineInfo]:
         """The info of the workers that can serve or, in an outage, of the last that could."""

@@ -3,6 +3,7 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 # A stream misses its target if any one gap is too long, and steps vary. So they aim this far below.
 STEP_SHARE_OF_ITL = 0.65
@@ -11,6 +12,11 @@ MIN_PREFILL_SHARE = 0.25
 DEFAULT_ITL_STEPS = 10
 MIN_DEFAULT_ITL_SECONDS = 0.05
 DEFAULT_TTFT_ITLS = 30
+_LENDING_EFFICIENCY = 0.8  # what a borrowed core adds to the speed, where an own core adds 1
+
+
+def lending_speedup(borrowed_per_own_core: float) -> float:
+    return 1 + _LENDING_EFFICIENCY * borrowed_per_own_core
 
 
 class Costs(Struct, frozen=True):
@@ -33,6 +39,10 @@ class Costs(Struct, frozen=True):
         """A step of one token for each sequence. `context` is the sum of their lengths."""
         each = self.token + self.sample
         return self.step + sequences * each + context * (self.attention + self.kv_read)
+
+    def with_slower_steps(self, factor: float) -> "Costs":
+        *step, transfer, byte = astuple(self)
+        return Costs(*(factor * seconds for seconds in step), *(transfer, byte))
 
     def tokens_within(self, seconds: float, start: int) -> float:
         """The length of the longest chunk from `start` that fits: the inverse of `prefill`."""

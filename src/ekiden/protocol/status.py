@@ -1,6 +1,8 @@
 """What an engine says about itself."""
 
-from msgspec import Struct
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from ekiden.protocol.costs import Costs, Targets
 from ekiden.protocol.tickets import Fingerprint
@@ -61,6 +63,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     max_model_len: int
     cache_tokens: int  # the longest sequence that its pools can hold
     max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
     prefix_caching: bool = True
     pool_tokens: int = 2**48  # of all sequences together
     bytes_per_token: int = 0  # that a transfer moves, besides `bytes_per_sequence`
@@ -69,9 +72,39 @@ class EngineInfo(Struct, frozen=True, tag=True):
     targets: Targets = Targets()
 
 
+class WorkerProfile(Struct, frozen=True, kw_only=True):
+    """What `ekiden plan` needs to know of a worker. Users store it, so it has a version."""
+
+    version: Literal[1] = 1
+    costs: Costs
+    pool_tokens: Annotated[int, Meta(ge=1, le=2**48)]
+    bytes_per_token: Annotated[int, Meta(ge=0, le=2**40)]
+    bytes_per_sequence: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
+    max_model_len: Annotated[int, Meta(ge=2, le=2**24)] = 2**17
+    max_num_seqs: Annotated[int, Meta(ge=1, le=4096)] = 64
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=2**16)] = 2048
+    prefix_caching: bool = True
+
+    @classmethod
+    def of(cls, info: EngineInfo, costs: Costs) -> "WorkerProfile":
+        return cls(
+            costs=costs,
+            pool_tokens=info.pool_tokens,
+            bytes_per_token=info.bytes_per_token,
+            bytes_per_sequence=info.bytes_per_sequence,
+            block_size=info.fingerprint.block_size,
+            max_model_len=info.max_model_len,
+            max_num_seqs=info.max_num_seqs,
+            max_num_batched_tokens=info.max_num_batched_tokens,
+            prefix_caching=info.prefix_caching,
+        )
+
+
 class WorkerStatus(Struct, frozen=True):
     id: str
     role: str
     pid: int | None
     healthy: bool
     engine: EngineStatus
+    profile: WorkerProfile | None = None

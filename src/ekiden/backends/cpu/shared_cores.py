@@ -12,9 +12,9 @@ import os
 import numpy as np
 
 from ekiden.backends.cpu import memory
+from ekiden.protocol.costs import lending_speedup
 
 _WORDS_PER_ENGINE = 2
-_EFFICIENCY = 0.8  # what a borrowed core adds to the speed, where an engine's own core adds 1
 
 
 class SharedCores:
@@ -36,4 +36,4 @@ class SharedCores:
         """How much faster the borrowed cores have made this engine, since the last call."""
         calls, borrowed = self.usage.tolist()
         self.usage[:] = 0
-        return float(1 + _EFFICIENCY * borrowed / max(calls, 1) / self._threads)
+        return lending_speedup(borrowed / max(calls, 1) / self._threads)

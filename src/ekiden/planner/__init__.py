@@ -1,0 +1,1 @@
+"""Capacity planning: the real core and router replay a trace in virtual time."""
