@@ -215,3 +215,14 @@ def test_any_plan_has_no_gap_or_overlap_and_asks_only_for_what_was_offered(layou
         assert plan.position == target if plan.peer else 0 < plan.position <= target
         assert plan.peer or not full or reached * BLOCK == plan.position
     assert plans > 150
+
+
+def test_a_preempted_request_loads_what_it_lost_from_a_store():
+    rig = StoreRig(DENSE)
+    engine = rig.start("D", blocks=20, stores=("file",))
+    requests = [generate(str(i), prompt(24, i), 50) for i in range(2)]
+    rig.send("D", *map(Submit, requests))
+    rig.assert_exact(*requests)
+    assert engine.status.preemptions == 1
+    assert engine.status.prompt_tokens.loaded["file"] >= 24
+    rig.assert_nothing_held()

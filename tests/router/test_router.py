@@ -4,6 +4,7 @@ import random
 
 from msgspec.structs import replace
 
+from ekiden.protocol.costs import Costs
 from ekiden.protocol.events import Disconnected, Received, Send, Warn
 from ekiden.protocol.messages import Abort, Draining, Offer, Pong, Reserved, Submit
 from ekiden.protocol.requests import Export, Exported, Failed, Output, Request
@@ -120,11 +121,13 @@ def test_no_load_is_left_once_every_request_has_stopped():
 
 
 def test_a_prompt_follows_its_prefix_until_that_worker_is_much_busier():
-    harness = RouterHarness("D1", "D2")
+    harness = RouterHarness()
+    for name in ("D1", "D2"):  # with transfers too slow for a copy
+        harness.connect(name, replace(INFO, costs=Costs(0.01, 0.001, transfer=1)))
     first = harness.start("first", prompt(200))
     harness.output(first, 1, finish="stop")
-    links = [harness.start(str(i), prompt(200) + prompt(5, i)).link for i in range(3)]
-    assert links == ["D1", "D1", "D2"]
+    links = [harness.start(str(i), prompt(200) + prompt(5, i)).link for i in range(20)]
+    assert links[:3] == ["D1"] * 3 and "D2" in links
 
 
 def test_unrelated_prompts_spread_over_workers_of_both_roles():

@@ -4,8 +4,8 @@ It is drawn by hand because `--plot` is in the base install, for which matplotli
 """
 
 import math
-from collections import defaultdict
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -14,7 +14,17 @@ from ekiden.bench.report import LETTERS, Report, Row
 from ekiden.bench.workloads import Figure
 from ekiden.errors import EkidenError
 
-_COLOURS = ("#2f6fde", "#e8820c", "#2a9d5c", "#d1403f", "#8a5cd0", "#8c6239", "#d85fae", "#19a7b8", "#1b1d21")
+_COLOURS = (
+    "#2f6fde",
+    "#e8820c",
+    "#2a9d5c",
+    "#d1403f",
+    "#8a5cd0",
+    "#8c6239",
+    "#d85fae",
+    "#19a7b8",
+    "#1b1d21",
+)
 _INK, _SOFT, _GRID = "#1b1d21", "#666b73", "#e3e3de"
 _COLUMNS = 3
 _PANEL_WIDTH, _PANEL_HEIGHT = 320, 220
@@ -90,7 +100,9 @@ def _draw_lines(panel: Element, rows: Sequence[Row], top: float) -> None:
     labelled = -math.inf
     for rate, x in zip(rates, xs, strict=True):
         if x - labelled > 24:
-            _text(panel, f"{rate:.3g}" if rate < 1000 else f"{rate:.0f}", labelled := x, _BOTTOM + 16)
+            _text(
+                panel, f"{rate:.3g}" if rate < 1000 else f"{rate:.0f}", labelled := x, _BOTTOM + 16
+            )
     _text(panel, "arrivals, requests/s", (_LEFT + _RIGHT) / 2, _BOTTOM + 32)
     for server, values in enumerate(zip(*(row.medians for row in rows), strict=True)):
         colour = _colour(server)
@@ -108,7 +120,15 @@ def _draw_bars(panel: Element, rows: Sequence[Row], top: float) -> None:
     _text(panel, row.workload, (_LEFT + _RIGHT) / 2, _BOTTOM + 16)
     for server, value in enumerate(row.medians):
         x, y = _LEFT + step * (server + 0.5), _height((value or 0) / top)
-        _add(panel, "rect", x=x - width / 2, y=y, width=width, height=_BOTTOM - y, fill=_colour(server))
+        _add(
+            panel,
+            "rect",
+            x=x - width / 2,
+            y=y,
+            width=width,
+            height=_BOTTOM - y,
+            fill=_colour(server),
+        )
         _text(panel, "none" if value is None else row.figure.format(value), x, y - 5, colour=_INK)
 
 

@@ -69,7 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
     layouts, targets = _layouts(arguments), DEFAULT_TARGETS | given_targets(arguments)
     requests, rates = load_trace(arguments), sorted(set(arguments.request_rate or ()))
     key = arguments.api_key or os.environ.get("EKIDEN_API_KEY")
-    profile = read_profile(arguments.profile) if arguments.profile else fetch_profile(arguments.url, key)
+    profile = (
+        read_profile(arguments.profile) if arguments.profile else fetch_profile(arguments.url, key)
+    )
     runs = [
         Run(trace, layout, profile, targets["ttft"], targets["gap"], arguments.shared_cores)
         for trace in [with_rate(requests, rate) for rate in rates] or [requests]
@@ -77,7 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     with in_parallel(predict, runs, arguments.jobs, "run") as predictions:
         results = list(map(report.Result, runs, predictions))
-    print(json.dumps(report.as_json(results), indent=2) if arguments.json else report.as_table(results))
+    print(
+        json.dumps(report.as_json(results), indent=2)
+        if arguments.json
+        else report.as_table(results)
+    )
     if arguments.plot:
         plot.save(arguments.plot, report.as_svg(results))
     return 0

@@ -103,13 +103,19 @@ class Scheduler:
         seconds = policy.prefill_seconds(count, context) if step else 0.0
         share = policy.targets.prefill_share(policy.costs, count, context)
         least = MIN_CHUNK_TOKENS
+        # Prompts in progress are about to be streams too.
+        coming = [s for s in running if isinstance(s.goal, Generate) and not s.has_output]
+        count, context = count + len(coming), context + sum(s.end for s in coming)
         for sequence in policy.order(running + waiting, share):
             has_time = step is not None and seconds > 0 and self._budget(step) > 0
             if not (has_time or loads):
                 break
             loads.discard(sequence)
             if sequence in queues.waiting:
-                sequence = self._admit(sequence, step if has_time else None, count, context)
+                candidate = sequence
+                sequence = self._admit(candidate, step if has_time else None, count, context)
+                if candidate in queues.running and isinstance(candidate.goal, Generate):
+                    count, context = count + 1, context + candidate.end
             if step and has_time and sequence in queues.running and sequence not in step.chunks:
                 start = sequence.num_scheduled_tokens
                 fits = min(policy.costs.tokens_within(seconds, start), self._budget(step))

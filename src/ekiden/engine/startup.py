@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import uvloop
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.config.options import EngineOptions
@@ -37,7 +37,7 @@ def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = launch.gpu
     options, cores = launch.options, None
     if launch.core_sharing is not None:
-        cores = SharedCores(*astuple(launch.core_sharing), options.model.threads or 1)
+        cores = SharedCores(**asdict(launch.core_sharing), threads=options.model.threads or 1)
     runner = ModelRunner(Path(launch.folder), options.model, options.cache.block_size, cores)
     uvloop.run(_serve(launch, runner, cores, answer))
 

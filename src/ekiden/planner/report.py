@@ -85,8 +85,8 @@ def as_svg(results: Sequence[Result]) -> bytes:
 
 def _title(run: Run) -> str:
     return (
-        f"Simulated: {len(run.requests):,} requests, with targets of {1000 * run.ttft_seconds:g} ms "
-        f"to the first token and {1000 * run.itl_seconds:g} ms between tokens."
+        f"Simulated: {len(run.requests):,} requests. Targets: first token "
+        f"{1000 * run.ttft_seconds:g} ms, longest gap {1000 * run.itl_seconds:g} ms."
     )
 
 

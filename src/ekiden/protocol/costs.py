@@ -3,7 +3,7 @@
 import math
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 # A stream misses its target if any one gap is too long, and steps vary. So they aim this far below.
 STEP_SHARE_OF_ITL = 0.65
@@ -41,8 +41,8 @@ class Costs(Struct, frozen=True):
         return self.step + sequences * each + context * (self.attention + self.kv_read)
 
     def with_slower_steps(self, factor: float) -> "Costs":
-        *step, transfer, byte = astuple(self)
-        return Costs(*(factor * seconds for seconds in step), *(transfer, byte))
+        slower = Costs(*(factor * seconds for seconds in astuple(self)))
+        return replace(slower, transfer=self.transfer, byte=self.byte)
 
     def tokens_within(self, seconds: float, start: int) -> float:
         """The length of the longest chunk from `start` that fits: the inverse of `prefill`."""

@@ -121,10 +121,12 @@ class Placer:
         job, costs, holder = self._job, worker.costs, self._holder
         start, source, copy = worker.prefixes.expected_tokens(job.hashes), None, 0.0
         least = MIN_COPY_CHUNKS * worker.prefixes.chunk_tokens
-        if holder and self._held - start >= least and worker.can_pull_from(holder):
-            seconds = worker.transfer_seconds(self._held - start)
-            if MIN_COPY_SPEEDUP * seconds < costs.prefill(start, self._held):
-                start, source, copy = self._held, holder, seconds
+        # Each request of a burst gets a ticket, or the first to arrive without one would compute.
+        has = worker.prefixes.computed_tokens(job.hashes) if start else 0
+        if holder and self._held - has >= least and worker.can_pull_from(holder):
+            seconds = worker.transfer_seconds(self._held - has)
+            if MIN_COPY_SPEEDUP * seconds < costs.prefill(has, self._held):
+                start, source, copy = max(start, self._held), holder, seconds
         work, share = costs.prefill(start, job.length), worker.prefill_share()
         wait = worker.backlog_seconds(self._now) / share + 2 * worker.lag
         return Prefill(worker, source, start, work, wait, copy + wait + work / share + costs.step)

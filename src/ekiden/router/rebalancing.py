@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ekiden.router.attempts import Attempt, Attempts
 from ekiden.router.moves import Moves
 from ekiden.router.registry import WorkerRegistry
-from ekiden.router.worker import Worker
+from ekiden.router.worker import NO_LOAD, Load, Worker
 
 MAX_MOVES = 8  # at once, from one worker
 # A move for balance must speed a stream's steps up this much, or make room on a full worker.
@@ -28,13 +28,17 @@ def rebalance(
         if not (targets or source.draining):
             continue
         others = [w for w in others if w.can_pull_from(source)]
-        allowed = MAX_MOVES - sum(len(attempt.moving) for attempt in running)
+        leaving = NO_LOAD  # negative, as it is still in the source's load
+        for attempt in running:
+            for choice in attempt.moving & {*attempt.choices}:
+                leaving = leaving.changed(attempt.state.load([choice]), NO_LOAD)
         for attempt, choice in _movable(running, source.draining, settled_tokens):
-            target = _target(attempt, choice, others) if allowed > 0 else None
+            is_allowed = -leaving.streams < MAX_MOVES
+            target = _target(attempt, choice, leaving, others) if is_allowed else None
             if target is None:
                 break
             moves.start(attempt, choice, target)
-            allowed -= 1
+            leaving = leaving.changed(attempt.state.load([choice]), NO_LOAD)
 
 
 def _movable(
@@ -51,7 +55,7 @@ def _movable(
                 yield attempt, choice
 
 
-def _target(attempt: Attempt, choice: int, workers: list[Worker]) -> Worker | None:
+def _target(attempt: Attempt, choice: int, leaving: Load, workers: list[Worker]) -> Worker | None:
     source, state = attempt.worker, attempt.state
     load, limit = state.load([choice]), 1 if source.draining else MAX_TARGET_FULLNESS
     fit = (
@@ -63,6 +67,6 @@ def _target(attempt: Attempt, choice: int, workers: list[Worker]) -> Worker | No
     if target is None or source.draining or source.role == "prefill":
         return target
     # Workers' measured speeds differ by noise, which alone must not move a stream.
-    is_busier = source.lag or source.load.streams > target.load.streams + 1
-    is_slower = source.step_seconds() > MIN_SPEEDUP * target.step_seconds(load)
-    return target if (is_busier and is_slower) or source.fullness() > 1 else None
+    is_busier = source.lag or source.load.streams + leaving.streams > target.load.streams + 1
+    is_slower = source.step_seconds(leaving) > MIN_SPEEDUP * target.step_seconds(load)
+    return target if (is_busier and is_slower) or source.fullness(leaving) > 1 else None

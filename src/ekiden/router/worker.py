@@ -19,6 +19,9 @@ class Load(NamedTuple):
     tokens: int = 0  # of KV cache. The choices of one request share their prompt's
     prefill_us: int = 0  # predicted microseconds of prefill still to do
 
+    def changed(self, old: "Load", new: "Load") -> "Load":
+        return Load(*(total - a + b for total, a, b in zip(self, old, new, strict=True)))
+
 
 NO_LOAD = Load()
 
@@ -52,7 +55,7 @@ class Worker:
     def replace_load(self, old: Load, new: Load, now: float) -> None:
         if new.prefill_us < old.prefill_us or not self.load.prefill_us:
             self._prefilling_since = now
-        self.load = Load(*(sum_ - a + b for sum_, a, b in zip(self.load, old, new, strict=True)))
+        self.load = self.load.changed(old, new)
         assert min(self.load) >= 0, f"{self.link} ended an attempt twice"
 
     def step_seconds(self, more: Load = NO_LOAD) -> float:
@@ -76,7 +79,8 @@ class Worker:
         return max(booked - done, _LEAST_BACKLOG_SHARE * booked)
 
     def prefill_share(self) -> float:
-        return self.targets.prefill_share(self.costs, *self._batch(NO_LOAD))
+        awake = self._step_limit / (self._step_limit + self.lag)
+        return awake * self.targets.prefill_share(self.costs, *self._batch(NO_LOAD))
 
     def transfer_seconds(self, tokens: int) -> float:
         """To pull this many tokens of KV cache from another worker."""

@@ -90,7 +90,8 @@ def _work(shared: Ints, scratch: Floats) -> bool:
 @inline
 def _idle_cores(shared: Ints) -> int:
     """Of the host's engines. It is negative once an owner wants a lent core back."""
-    idle, counters = shared[constants.CORES], as_ints(shared[constants.COUNTERS])
+    idle: int = shared[constants.CORES]
+    counters = as_ints(shared[constants.COUNTERS])
     for index in range(shared[constants.NUM_COUNTERS]):
         idle -= _atomic_load(counters + index)
     return idle
@@ -108,7 +109,7 @@ def _borrow(shared: Ints, scratch: Floats) -> int:
         woken = max(_write(shared[constants.GUEST_WRITE], scratch, wanted), 0)
         _atomic_add(shared + GUEST_SLEEPERS, -woken)
         _atomic_add(borrowed, woken - wanted)
-    guests = _atomic_load(borrowed)
+    guests: int = _atomic_load(borrowed)
     usage[0] += 1
     usage[1] += guests
     return guests
