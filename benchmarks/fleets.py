@@ -1,65 +1,116 @@
 """Simulated goodput of `--workers` against fixed layouts, with a stated GPU-like profile.
 
-python -m benchmarks.fleets CONV.csv CODE.csv MOONCAKE.jsonl --workers 8 64 --jobs 2
+python -m benchmarks.fleets CONV.csv CODE.csv MOONCAKE.jsonl --workers 8 64
 
-The shifting load is requests of the code trace (long prompts, short answers), followed by requests
-of the conversation trace with each one's prompt and answer lengths swapped. A load of 1 is the rate
-at which the requests' own compute would fill every worker, with streams batched up to the ITL
-target. Each half of the shifting load has that rate of its own.
+Goodput is the highest rate, on a grid of 5% steps, at which 90% of requests meet both targets.
+The shifting load has Poisson arrivals of 2,048 tokens in and 32 out, and then for as long of 128 in
+and 512 out, at rates that ask for equal compute.
 """
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import replace
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from ekiden.bench.traces import TraceRequest, mean_rate, read_trace, slice_trace, with_rate
-from ekiden.cli.parallel import in_parallel
-from ekiden.planner.layouts import layouts_of, parse_layout
+from ekiden.bench.traces import TraceRequest, mean_rate, read_trace, scale_time, with_rate
+from ekiden.planner.layouts import FleetLayout, layouts_of
 from ekiden.planner.profiles import read_profile
 from ekiden.planner.replay import Run, predict
+from ekiden.planner.report import ENOUGH
 from ekiden.protocol.costs import Costs, Targets
+from ekiden.protocol.status import WorkerProfile
 
 ITL_SECONDS = 0.04
 TTFT_SECONDS = {"conv": 2.0, "code": 2.0, "mooncake": 10.0, "shifting": 2.0}
+PHASES = ((2048, 32), (128, 512))
+GRID = 1.05  # level 0 is the rate at which the requests' own compute would fill every worker
 
 
-def worker_seconds(request: TraceRequest, cached: int, costs: Costs) -> float:
+def worker_seconds(request: TraceRequest, costs: Costs, cached: int = 0) -> tuple[float, float]:
+    """Of prefill, and of decode in batches that are as large as the ITL target allows."""
     context = request.prompt_tokens + request.output_tokens // 2
     decode = request.output_tokens * (costs.decode(1, context) - costs.step)
     useful = 1 - costs.step / Targets(None, ITL_SECONDS).step_seconds(costs)
-    return (
-        costs.prefill(min(cached, request.prompt_tokens), request.prompt_tokens) + decode / useful
-    )
+    return costs.prefill(min(cached, request.prompt_tokens), request.prompt_tokens), decode / useful
 
 
-def paced(
-    trace: Sequence[TraceRequest], costs: Costs, busy_workers: float, seconds: float
-) -> list[TraceRequest]:
-    """The start of a trace, at the rate that keeps this many workers busy for this long."""
+def at_full_load(
+    trace: Sequence[TraceRequest], costs: Costs, workers: int, seconds: float
+) -> tuple[list[TraceRequest], float]:
+    """The start of a trace, paced to fill the workers for so long, and prefill's share of that."""
     seen: set[int] = set()
-    work, count = 0.0, 0
-    while count < len(trace) and work < busy_workers * seconds:
+    total, prefill, count = 0.0, 0.0, 0
+    while count < len(trace) and total < workers * seconds:
         request, count = trace[count], count + 1
         shared = sum(block in seen for block in request.hash_ids)
-        work += worker_seconds(request, int(shared * request.block_tokens), costs)
+        parts = worker_seconds(request, costs, int(shared * request.block_tokens))
+        total, prefill = total + sum(parts), prefill + parts[0]
         seen.update(request.hash_ids)
-    return with_rate(slice_trace(trace, 0, count), count * busy_workers / work)
+    return with_rate(trace[:count], count * workers / total), prefill / total
 
 
-def make_load(
-    name: str, arguments: argparse.Namespace, costs: Costs, busy_workers: float
-) -> list[TraceRequest]:
-    seconds = arguments.ttfts * TTFT_SECONDS[name]
-    if name != "shifting":
-        return paced(read_trace(getattr(arguments, name)), costs, busy_workers, seconds)
-    prompts = paced(read_trace(arguments.code), costs, busy_workers, seconds)
-    swapped = [
-        replace(request, prompt_tokens=request.output_tokens, output_tokens=request.prompt_tokens)
-        for request in read_trace(arguments.conv)
-    ]
-    answers = paced(swapped, costs, busy_workers, seconds)
-    return prompts + [replace(request, at=request.at + prompts[-1].at) for request in answers]
+def shifting(costs: Costs, workers: int, seconds: float) -> list[TraceRequest]:
+    rng, now, requests = random.Random(0), 0.0, []
+    for number, lengths in enumerate(PHASES, start=1):
+        rate = workers / sum(worker_seconds(TraceRequest(0, *lengths), costs))
+        while (now := now + rng.expovariate(rate)) < number * seconds:
+            requests.append(TraceRequest(now, *lengths))
+    return requests
+
+
+def passes(
+    requests: list[TraceRequest],
+    profile: WorkerProfile,
+    ttft: float,
+    layout: FleetLayout,
+    level: int,
+) -> bool:
+    paced = scale_time(requests, GRID**-level)
+    result = predict(Run(paced, layout, profile, ttft, ITL_SECONDS, give_up_below=ENOUGH))
+    outcome = f"{result.within_targets:.1%}" if result.within_targets >= ENOUGH else "under 90%"
+    print(f"  {layout.flags}, {mean_rate(paced):.1f} a second: {outcome}", flush=True)
+    return result.within_targets >= ENOUGH
+
+
+def highest_level(passes_at: Callable[[int], bool], start: int, floor: int = -100) -> int:
+    """Gallop and bisect. It is `floor` if nothing above that passes."""
+    low, high, stride = floor, None, 1
+    level = start
+    while high is None or high - low > 1:
+        if passes_at(level):
+            low = level
+        else:
+            high = level
+        level = low + stride if high is None else max(high - stride, (low + high) // 2)
+        stride *= 2
+    return low
+
+
+def compare(name: str, workers: int, arguments: argparse.Namespace) -> None:
+    profile, ttft = read_profile(arguments.profile), TTFT_SECONDS[name]
+    seconds = arguments.ttfts * ttft
+    if name == "shifting":
+        requests, share = shifting(profile.costs, workers, seconds), 0.4
+    else:
+        trace = read_trace(getattr(arguments, name))
+        requests, share = at_full_load(trace, profile.costs, workers, seconds)
+    print(f"{name} on {workers} workers: {len(requests):,} requests")
+    test = partial(passes, requests, profile, ttft)
+    *fixed, auto = layouts_of(workers)
+    auto_level = highest_level(partial(test, auto), arguments.first_level)
+    # The likeliest goes first, so that one run is enough to rule out each of the others.
+    best, *others = sorted(fixed, key=lambda layout: abs(layout.prefill / workers - share))
+    level = highest_level(partial(test, best), auto_level)
+    for layout in others:
+        if (reached := highest_level(partial(test, layout), level + 1, level)) > level:
+            best, level = layout, reached
+    rates = [mean_rate(requests) * GRID**each for each in (auto_level, level)]
+    print(
+        f"| {name} | {workers} | {len(requests):,} | {rates[0]:.1f} | {rates[1]:.1f} "
+        f"| `{best.flags}` | {rates[0] / rates[1]:.2f} |",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -72,32 +123,12 @@ def main() -> None:
     add("--profile", type=Path, default=Path(__file__).parent / "profiles/gpu-70b.json")
     add("--trace", nargs="+", choices=TTFT_SECONDS, default=TTFT_SECONDS)
     add("--workers", nargs="+", type=int, default=[8])
-    add("--fleet", nargs="+", type=parse_layout, help="only these, of the size of --workers")
-    add("--load", nargs="+", type=float, default=[0.8])
-    add("--ttfts", type=float, default=20, help="how long arrivals last, in TTFT targets")
-    add("--jobs", type=int, default=1)
+    add("--ttfts", type=float, default=15, help="how long a full load lasts, in TTFT targets")
+    add("--first-level", type=int, default=-2, help="where the search starts")
     arguments = parser.parse_args()
-    profile = read_profile(arguments.profile)
     for workers in arguments.workers:
         for name in arguments.trace:
-            for load in arguments.load:
-                requests = make_load(name, arguments, profile.costs, load * workers)
-                rate, layouts = mean_rate(requests), arguments.fleet or layouts_of(workers)
-                print(f"{name}, load {load}: {len(requests):,} requests, {rate:.1f} a second")
-                runs = [
-                    Run(requests, each, profile, TTFT_SECONDS[name], ITL_SECONDS)
-                    for each in layouts
-                ]
-                with in_parallel(predict, runs, arguments.jobs, "run") as predictions:
-                    for layout, got in zip(layouts, predictions, strict=True):
-                        print(
-                            f"  {layout.flags:<26}{got.within_targets:7.1%}"
-                            f"{rate * got.within_targets:8.1f} a second",
-                            *got.misses.values(),
-                            "|",
-                            *got.decisions.values(),
-                            flush=True,
-                        )
+            compare(name, workers, arguments)
 
 
 if __name__ == "__main__":

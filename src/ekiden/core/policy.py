@@ -99,6 +99,23 @@ class Policy:
             key=lambda s: (s.request.priority, s.phase is not Phase.RUNNING, not s.has_output),
         )
 
+    def is_late(self, sequence: SequenceState) -> bool:
+        """Whether it has missed the TTFT target, and has no first token yet."""
+        waited = self._context.timers.now - sequence.waiting_since
+        return not sequence.has_output and waited > self.targets.ttft(self.costs)
+
+    def late_reservation(self, for_sequence: SequenceState) -> SequenceState | None:
+        """One that should yield its place. A prefill worker serves late prompts last, so they
+        would otherwise fill this worker while they wait."""
+        if self.is_late(for_sequence):
+            return None
+        priority = for_sequence.request.priority
+        for other in reversed(self._queues.reserved):
+            is_idle = other.phase is Phase.RESERVED and other is not self._overdue
+            if is_idle and other.request.priority >= priority and self.is_late(other):
+                return other
+        return None
+
     def forget(self, sequence: SequenceState) -> None:
         self._cached_blocks.pop(sequence, None)
         if sequence is self._overdue:
@@ -136,7 +153,8 @@ class Policy:
                 rest.append((rank, sequence.waiting_since, sequence.serial, sequence))
         on_time, late = _most_on_time(timely)
         yield from _shortest_first(on_time)
-        rest += [(0, sequence.waiting_since, sequence.serial, sequence) for sequence in late]
+        # The prediction may be wrong, or a prefill worker may do the work.
+        yield from (prompt.sequence for prompt in sorted(late, key=lambda prompt: prompt.seconds))
         heapq.heapify(rest)
         while rest:
             yield heapq.heappop(rest)[-1]
@@ -159,7 +177,7 @@ def _waiting_since(sequence: SequenceState) -> float:
     return sequence.waiting_since
 
 
-def _most_on_time(prompts: list[_Prompt]) -> tuple[list[_Prompt], list[SequenceState]]:
+def _most_on_time(prompts: list[_Prompt]) -> tuple[list[_Prompt], list[_Prompt]]:
     """Go by deadline, and whenever one would be late, give up on the longest so far."""
     kept: list[tuple[float, int, _Prompt]] = []
     late, total = [], 0.0
@@ -169,7 +187,7 @@ def _most_on_time(prompts: list[_Prompt]) -> tuple[list[_Prompt], list[SequenceS
         if total > prompt.slack:
             longest = heapq.heappop(kept)[-1]
             total -= longest.seconds
-            late.append(longest.sequence)
+            late.append(longest)
     return [entry[-1] for entry in kept], late
 
 

@@ -86,13 +86,13 @@ class Scheduler:
 
     def start_loads(self) -> None:
         """Between steps, admit the sequences that need no compute to begin."""
-        if not self._short_of_blocks and self._has_slot():
+        if not self._short_of_blocks and self._may_admit():
             self._add_prompts(None, [])
 
     def _add_prompts(self, step: Step | None, running: list[SequenceState]) -> None:
         """Give the time that the streams leave to prompts, running or waiting, in policy order."""
         queues, policy, admission = self._queues, self._policy, self._admission
-        waiting = list(queues.waiting) if self._has_slot() else []
+        waiting = list(queues.waiting) if self._may_admit() else []
         loads = {sequence for sequence in waiting if admission.may_load(sequence)}
         if step is None:
             waiting = [sequence for sequence in waiting if sequence in loads]
@@ -100,7 +100,9 @@ class Scheduler:
             return
         streams = [s for s in queues.running if s.has_output or s.num_pending_tokens]
         count, context = len(streams), sum(s.num_scheduled_tokens for s in streams)
-        seconds = policy.prefill_seconds(count, context) if step else 0.0
+        # A stream that has just moved here has already waited for one step, so this one is short.
+        is_urgent = step is None or any(map(_has_just_resumed, step.chunks))
+        seconds = 0.0 if is_urgent else policy.prefill_seconds(count, context)
         share = policy.targets.prefill_share(policy.costs, count, context)
         least = MIN_CHUNK_TOKENS
         # Prompts in progress are about to be streams too.
@@ -130,17 +132,32 @@ class Scheduler:
         self, sequence: SequenceState, step: Step | None, streams: int, context: int
     ) -> SequenceState:
         """Returns the sequence to prefill in its turn: itself, or one that it is waiting for."""
-        if self._short_of_blocks or not self._has_slot():
+        if self._short_of_blocks:
+            return sequence
+        if not self._has_slot() and not self._displace(sequence):
             return sequence
         if leader := self._admission.leader(sequence):
             return leader
         is_new_stream = isinstance(sequence.goal, Generate) and not sequence.has_output
-        if not is_new_stream or self._policy.has_time_for_another_stream(streams, context):
+        if is_new_stream and not self._policy.has_time_for_another_stream(streams, context):
+            return sequence
+        while True:
             try:
                 self._admission.admit(sequence, step)
+                return sequence
             except NoRoomError:
-                self._short_of_blocks = True  # or smaller prompts would take every block freed
-        return sequence
+                if not self._displace(sequence):
+                    self._short_of_blocks = True  # or smaller prompts would take every block freed
+                    return sequence
+
+    def _displace(self, sequence: SequenceState) -> bool:
+        """Preempt a late reservation in its favour, if there is one."""
+        if victim := self._policy.late_reservation(sequence):
+            self._preempt(victim)
+        return victim is not None
+
+    def _may_admit(self) -> bool:
+        return self._has_slot() or any(map(self._policy.is_late, self._queues.reserved))
 
     def _has_slot(self) -> bool:
         return self._queues.active < self._config.max_num_seqs
@@ -246,3 +263,9 @@ class Scheduler:
             self._masks.fork(parent, child)
             self._queues.move(child, Cause.ADMIT)
             self._add_chunk(step, child, 1)
+
+
+def _has_just_resumed(sequence: SequenceState) -> bool:
+    """Whether the step being filled has its first token on this worker, but not its first."""
+    written = sequence.num_output_tokens + sequence.num_pending_tokens
+    return bool(sequence.goal.output) and written == len(sequence.goal.output) + 1

@@ -1,5 +1,6 @@
 """Replays a trace on a virtual fleet, and counts the requests that meet their targets."""
 
+import gc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ekiden.router.events import Start
 from ekiden.sim.world import World
 
 LATE, GAP, FAILED = MISSES = ("late first token", "long gap", "failed")
+SWEEP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Run:
     ttft_seconds: float
     itl_seconds: float
     shared_cores: bool = False
+    give_up_below: float = 0.0  # stop once the share within targets must end under this
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,12 @@ class Prediction:
 
 
 def predict(run: Run) -> Prediction:
-    return _Replay(run).play()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)  # by default, collections take a third of the time
+    try:
+        return _Replay(run).play()
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Replay:
@@ -48,6 +56,7 @@ class _Replay:
         self._due: dict[str, float] = {}  # the next token of each request that is still on time
         self._started: set[str] = set()
         self._misses: Counter[str] = Counter()
+        self._sweep()
 
     def play(self) -> Prediction:
         run, world = self._run, self._world
@@ -55,6 +64,8 @@ class _Replay:
         prompts = make_prompts(run.requests, VOCAB_SIZE, 0)
         for number, (request, prompt) in enumerate(zip(run.requests, prompts, strict=True)):
             world.run_until(request.at)
+            if self._share() < run.give_up_below:
+                break
             if request.prompt_tokens + request.output_tokens > longest:
                 self._misses[FAILED] += 1
                 continue
@@ -62,13 +73,18 @@ class _Replay:
             goal = Generate(Sampling(), request.output_tokens)
             self._fleet.tell(Start(Request(str(number), prompt, goal)))
         # What has missed already need not be played to its end.
-        while self._due:
-            world.run_until(world.now + min(run.ttft_seconds, 1))
-            for name in [name for name, due in self._due.items() if due < world.now]:
-                self._miss(name)
-        share = 1 - self._misses.total() / len(run.requests)
+        while self._due and self._share() >= run.give_up_below:
+            world.run_until(world.now + SWEEP_SECONDS)
         misses = {cause: self._misses[cause] for cause in MISSES}
-        return Prediction(share, misses, self._fleet.router.decisions)
+        return Prediction(self._share(), misses, self._fleet.router.decisions)
+
+    def _share(self) -> float:
+        return 1 - self._misses.total() / len(self._run.requests)
+
+    def _sweep(self) -> None:
+        for name in [name for name, due in self._due.items() if due < self._world.now]:
+            self._miss(name)
+        self._world.after(SWEEP_SECONDS, self._sweep)
 
     def _on_result(self, result: Output | Exported | Failed) -> None:
         name, now = result.id, self._world.now

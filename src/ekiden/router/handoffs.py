@@ -10,7 +10,7 @@ from ekiden.router.attempts import Attempt, Attempts
 from ekiden.router.placement import Job, Placement, Placer, Prefill
 from ekiden.router.registry import WorkerRegistry
 from ekiden.router.request_state import export_request
-from ekiden.router.worker import NO_LOAD, Load, Worker
+from ekiden.router.worker import NO_LOAD, Load
 from ekiden.timers import Timers
 
 COPY_TIMEOUT_SECONDS = 0.5  # for a ticket to a cached prefix, which takes one round trip
@@ -54,11 +54,15 @@ class Handoffs:
     def is_export(self, attempt: Attempt) -> bool:
         return attempt.on_exported == self._offer
 
-    def cancel_exports_to(self, worker: Worker) -> None:
-        """A new prefill worker must wait for no other, or the two could wait for each other."""
+    def cancel_reversed_exports(self) -> None:
+        """After a change of roles, no prefill worker may wait for a decode worker's export.
+
+        New waits go the other way, so the two could fill their pools and wait for each other.
+        """
         for attempt in self._attempts:
-            waits = attempt.parent is not None and attempt.parent.worker is worker
-            if waits and self.is_export(attempt) and not attempt.is_done:
+            parent = attempt.parent
+            is_reversed = parent and parent.worker.role == "prefill" != attempt.worker.role
+            if is_reversed and self.is_export(attempt) and not attempt.is_done:
                 self._attempts.give_up(attempt)
 
     def _prefill(self, attempt: Attempt, prefill: Prefill) -> None:

@@ -51,8 +51,8 @@ class Moves:
         place = self._attempts.open_helper(source, request, target)
         self._attempts.set_load(place, load)
         move.helpers.append(place)
-        if load.context * target.info.bytes_per_token * target.costs.byte < target.costs.step / 2:
-            self._hand_over(move)  # the whole transfer is shorter than a step
+        if not target.needs_precopy(load):
+            self._hand_over(move)
             return
         then = partial(self._precopy, move)
         lease = self._attempts.open_helper(

@@ -1,6 +1,6 @@
 """Which streams move: off a draining or prefill worker, and from a busy one to a free one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ekiden.router.attempts import Attempt, Attempts
 from ekiden.router.moves import Moves
@@ -11,15 +11,39 @@ MAX_MOVES = 8  # at once, from one worker
 # A move for balance must speed a stream's steps up this much, or make room on a full worker.
 MIN_SPEEDUP = 1.3
 MAX_TARGET_FULLNESS = 0.9
+OVERFULL = 1.2
+STRAGGLERS = 0.1  # of a worker
+BACKLOGGED_TTFTS = 0.25
+LATE_WEIGHT = 0.1
 
 
-def rebalance(
+def update_loads(attempts: Attempts, workers: Iterable[Worker], now: float) -> None:
+    """Contexts grow, and requests become late."""
+    for worker in workers:
+        worker.running = NO_LOAD
+    for attempt in attempts:
+        worker, state = attempt.worker, attempt.state
+        if attempt.has_output:
+            attempts.set_load(attempt, state.load(attempt.choices))
+            worker.running = worker.running.changed(NO_LOAD, attempt.load)
+        elif (
+            not attempt.is_late
+            and now - state.trace.started > worker.ttft_target
+            and not any(state.delivered.values())
+        ):
+            # Its worker now lets new prompts overtake it, so it hardly delays them.
+            attempt.is_late = True
+            attempts.set_load(
+                attempt, Load(prefill_us=round(LATE_WEIGHT * attempt.load.prefill_us))
+            )
+
+
+def move_streams(
     attempts: Attempts, registry: WorkerRegistry, moves: Moves, settled_tokens: int
 ) -> None:
     streams: dict[Worker, list[Attempt]] = {}
     for attempt in attempts:
         if attempt.has_output:
-            attempts.set_load(attempt, attempt.state.load(attempt.choices))  # its context grows
             streams.setdefault(attempt.worker, []).append(attempt)
     targets = [w for w in registry.workers.values() if w.role != "prefill" and not w.draining]
     for source, running in streams.items():
@@ -64,9 +88,19 @@ def _target(attempt: Attempt, choice: int, leaving: Load, workers: list[Worker])
         if state.max_length <= worker.info.cache_tokens and worker.fullness(load) <= limit
     )
     target = min(fit, key=lambda worker: (worker.step_seconds(load), worker.load), default=None)
-    if target is None or source.draining or source.role == "prefill":
+    if target is None or source.draining:
         return target
+    if source.share_of(source.running.changed(NO_LOAD, leaving)) > OVERFULL:
+        return target
+    if source.fullness(leaving) > 1 and target.can_take_unnoticed(load):
+        return target
+    if source.role == "prefill":
+        # Its last few streams keep every step short, which costs more than their pause.
+        is_backlogged = source.load.prefill_us / 1e6 > BACKLOGGED_TTFTS * source.ttft_target
+        is_in_the_way = is_backlogged and source.fullness() < STRAGGLERS
+        return target if is_in_the_way or target.can_take_unnoticed(load) else None
     # Workers' measured speeds differ by noise, which alone must not move a stream.
-    is_busier = source.lag or source.load.streams + leaving.streams > target.load.streams + 1
+    is_busier = source.load.streams + leaving.streams > target.load.streams + 1
     is_slower = source.step_seconds(leaving) > MIN_SPEEDUP * target.step_seconds(load)
-    return target if (is_busier and is_slower) or source.fullness(leaving) > 1 else None
+    is_worthwhile = source.lag or (is_busier and target.can_take_unnoticed(load))
+    return target if is_slower and is_worthwhile else None

@@ -2,7 +2,7 @@
 
 Streams come first, since they cannot wait. They get enough decode workers to run within the ITL
 target, with headroom for a burst. Prompts get the others, which then take steps of any length. When
-there are workers to spare, each role gets them in proportion to its load.
+there are workers to spare, each role gets them in proportion to its recent peak load.
 """
 
 import math
@@ -10,51 +10,72 @@ from collections.abc import Iterable
 
 from ekiden.router.worker import Worker
 
-DECODE_FULLNESS = 0.75  # that decode workers are sized for
-MEMORY_TTFTS = 3  # the prefill load is averaged over this many times the TTFT target
+MAX_FULLNESS = 0.92  # that decode workers are sized for
+EASY_FULLNESS = 0.7  # the same, while prefill is no busier than this
+# In TTFT targets: how long the prefill load is averaged, and how long each role's peak is recalled.
+PREFILL_AVERAGE_TTFTS = 2
+PREFILL_PEAK_TTFTS = 10
+DECODE_PEAK_TTFTS = 5
+_BACKLOGGED_TTFTS = 0.1
 _HYSTERESIS = 0.75  # of a worker, by which the wanted number must differ before a role changes
 
 
 class Roles:
+    """Loads are in workers."""
+
     def __init__(self) -> None:
         self.changes = 0
-        self._prefill_load = 0.0  # seconds of compute that arrive in a second
-        self._arrived = 0.0
+        self._prefill_load = self._prefill_peak = self._decode_peak = 0.0
+        self._arrived = 0.0  # seconds of prefill, since the last update
         self._updated: float | None = None
 
     def observe(self, prefill_seconds: float) -> None:
         self._arrived += prefill_seconds
 
-    def update(self, workers: Iterable[Worker], now: float) -> list[Worker]:
-        """Change roles if that is due, and return the new prefill workers."""
+    def update(self, workers: Iterable[Worker], now: float) -> bool:
+        """Change roles if that is due, and say whether any has changed."""
         fleet = [worker for worker in workers if worker.is_flexible and not worker.draining]
         if not fleet:
-            return []
-        memory = MEMORY_TTFTS * min(worker.ttft_target for worker in fleet)
-        elapsed = 0.0 if self._updated is None else now - self._updated
-        self._prefill_load = self._prefill_load * math.exp(-elapsed / memory)
-        self._prefill_load += self._arrived / memory
-        self._arrived, self._updated = 0.0, now
-
+            return False
+        self._measure(fleet, now)
         decode = [worker for worker in fleet if worker.role != "prefill"]
         prefill = [worker for worker in fleet if worker.role == "prefill"]
-        change = self._decode_workers_wanted(fleet, len(decode)) - len(decode)
+        change = self._decode_workers_wanted(len(fleet), len(decode)) - len(decode)
         # Those with the least of their present work to finish or move.
         decode.sort(key=lambda worker: worker.load)
-        prefill.sort(key=lambda worker: worker.load.prefill_us)
+        prefill.sort(key=lambda worker: (-worker.load.streams, worker.load.prefill_us))
         to_prefill, to_decode = decode[: max(-change, 0)], prefill[: max(change, 0)]
         for worker in to_prefill:
             worker.role = "prefill"
         for worker in to_decode:
             worker.role = "decode"
         self.changes += abs(change)
-        return to_prefill
+        return bool(change)
 
-    def _decode_workers_wanted(self, fleet: list[Worker], now: int) -> int:
-        count = len(fleet)
-        streams = sum(worker.fullness() for worker in fleet) / DECODE_FULLNESS  # in workers
+    def _measure(self, fleet: list[Worker], now: float) -> None:
+        ttft = min(worker.ttft_target for worker in fleet)
+        elapsed = 0.0 if self._updated is None else (now - self._updated) / ttft
+        self._prefill_load *= math.exp(-elapsed / PREFILL_AVERAGE_TTFTS)
+        self._prefill_load += self._arrived / (PREFILL_AVERAGE_TTFTS * ttft)
+        self._arrived, self._updated = 0.0, now
+        running = sum(worker.share_of(worker.running) for worker in fleet)
+        waiting = max(sum(worker.fullness() for worker in fleet) - running, 0)
+        # Requests that wait for a prefill are no reason for more decode workers.
+        backlog = min((w.backlog_seconds(now) for w in fleet if w.role == "prefill"), default=0)
+        streams = running + waiting * max(1 - backlog / (_BACKLOGGED_TTFTS * ttft), 0)
+        # But their reservations do need memory.
+        streams = max(streams, sum(w.load.tokens / w.info.pool_tokens for w in fleet))
+        self._decode_peak = max(self._decode_peak * math.exp(-elapsed / DECODE_PEAK_TTFTS), streams)
+        self._prefill_peak *= math.exp(-elapsed / PREFILL_PEAK_TTFTS)
+        self._prefill_peak = max(self._prefill_peak, self._prefill_load)
+
+    def _decode_workers_wanted(self, count: int, now: int) -> int:
         # The small terms split an idle fleet in half.
-        share = (streams + 0.01) / (streams + self._prefill_load / DECODE_FULLNESS + 0.02)
+        share = (self._decode_peak + 0.01) / (self._decode_peak + self._prefill_peak + 0.02)
+        spare = count - max(self._prefill_load / EASY_FULLNESS, 1)
+        streams = max(
+            self._decode_peak / MAX_FULLNESS, min(self._decode_peak / EASY_FULLNESS, spare)
+        )
         wanted = max(streams, min(share * count, count - 1), 1)
         if now >= streams and now > 0 and abs(wanted - now) < _HYSTERESIS:
             return now

@@ -31,7 +31,7 @@ from ekiden.router.events import (
 from ekiden.router.handoffs import Handoffs
 from ekiden.router.moves import Moves
 from ekiden.router.placement import Job, Placement, Placer
-from ekiden.router.rebalancing import rebalance
+from ekiden.router.rebalancing import move_streams, update_loads
 from ekiden.router.registry import WorkerRegistry
 from ekiden.router.request_state import RequestState, forced_route, is_prefill_only
 from ekiden.router.roles import Roles
@@ -136,9 +136,10 @@ class Router:
         self._rebalance()
 
     def _rebalance(self) -> None:
-        for worker in self._roles.update(self.workers.values(), self._timers.now):
-            self._handoffs.cancel_exports_to(worker)
-        rebalance(self._attempts, self._registry, self._moves, self._config.settled_tokens)
+        update_loads(self._attempts, self.workers.values(), self._timers.now)
+        if self._roles.update(self.workers.values(), self._timers.now):
+            self._handoffs.cancel_reversed_exports()
+        move_streams(self._attempts, self._registry, self._moves, self._config.settled_tokens)
         self._rebalance_later()
 
     def _rebalance_later(self) -> None:

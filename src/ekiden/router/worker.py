@@ -1,6 +1,7 @@
 """What the router knows of one worker: its load, its speed, and the times that they predict."""
 
 from collections import deque
+from operator import add, sub
 from typing import NamedTuple
 
 from ekiden.protocol.costs import Costs, Targets
@@ -20,7 +21,7 @@ class Load(NamedTuple):
     prefill_us: int = 0  # predicted microseconds of prefill still to do
 
     def changed(self, old: "Load", new: "Load") -> "Load":
-        return Load(*(total - a + b for total, a, b in zip(self, old, new, strict=True)))
+        return Load._make(map(add, map(sub, self, old), new))
 
 
 NO_LOAD = Load()
@@ -36,6 +37,7 @@ class Worker:
         self.info = info
         self.targets = targets.over(info.targets)
         self.load = NO_LOAD
+        self.running = NO_LOAD  # the part of it that has begun to answer, at the last rebalancing
         self.prefixes = PrefixIndex(info.pool_tokens if info.prefix_caching else 0, chunk_tokens)
         self.chosen_at = 0
         self.draining = False
@@ -63,14 +65,32 @@ class Worker:
         return self.costs.decode(*self._batch(more)) + self.lag
 
     def fullness(self, more: Load = NO_LOAD) -> float:
-        """The share taken of whichever runs out first: slots, KV cache or time within the ITL."""
-        load, info, costs = self.load, self.info, self.costs
-        streams, timely = load.streams + more.streams, 0.0
+        return self.share_of(self.load.changed(NO_LOAD, more))
+
+    def share_of(self, load: Load) -> float:
+        """Of whichever runs out first: slots, KV cache or time within the ITL target."""
+        info, costs, timely = self.info, self.costs, 0.0
         if costs.decode(1, 0) < self._step_limit:  # otherwise no batch size meets the target
-            busy = costs.decode(streams, load.context + more.context) - costs.step
+            busy = costs.decode(load.streams, load.context) - costs.step
             timely = busy / (self._step_limit - costs.step)
-        memory = (load.tokens + more.tokens) / info.pool_tokens
-        return max(streams / info.max_num_seqs, memory, timely)
+        return max(load.streams / info.max_num_seqs, load.tokens / info.pool_tokens, timely)
+
+    def needs_precopy(self, stream: Load) -> bool:
+        """Whether a stream's whole transfer would add much to its pause."""
+        return stream.context * self.info.bytes_per_token * self.costs.byte >= self.costs.step / 8
+
+    def can_take_unnoticed(self, stream: Load) -> bool:
+        """Whether a stream that moves here would pause for less than the ITL target."""
+        own_step = self.step_seconds(stream)
+        step_ahead = max(self._step_limit, own_step) if self.load.prefill_us else own_step
+        # Its transfer may queue behind a chunk of another request's hand-off.
+        queued = min(
+            max(self.load.tokens - self.running.tokens, 0), self.info.max_num_batched_tokens
+        )
+        transfer = self.transfer_seconds(
+            queued + (0 if self.needs_precopy(stream) else stream.context)
+        )
+        return transfer + step_ahead + own_step < self.targets.itl(self.costs)
 
     def backlog_seconds(self, now: float) -> float:
         """The compute that the prompts sent here still need."""
