@@ -168,3 +168,13 @@ def test_chat_renders_the_checkpoints_template(tiny_llm):
 def test_a_bad_message_is_named_as_over_http(tiny_llm):
     with pytest.raises(EkidenError, match=r"Prompt 1: messages\[0\]\.content is required"):
         tiny_llm.chat([[{"role": "user", "content": "Hi"}], [{"role": "user"}]])
+
+
+def test_priorities_change_no_answer_and_a_bad_one_is_named():
+    prompts = [[1, 2, 3], [4, 5], [6]]
+    with LLM(tiny_models.cached("llama"), kv_cache_memory_bytes="16M") as llm:
+        plain, ranked = (llm.generate(prompts, GREEDY, priority=p) for p in (None, [5, -1, 0]))
+        assert [r.outputs[0].token_ids for r in ranked] == [r.outputs[0].token_ids for r in plain]
+        for bad in ([1], [0, 0, "high"], 3):
+            with pytest.raises(EkidenError, match="priority"):
+                llm.generate(prompts, priority=bad)

@@ -27,6 +27,7 @@ BAD_ANYWHERE = {
     "top_k": [-2],
     "min_p": [2],
     "seed": [2**63, 0.5],
+    "priority": [2**63, 0.5, "high"],
     "presence_penalty": [2.5],
     "frequency_penalty": [-3],
     "repetition_penalty": [0],

@@ -87,14 +87,18 @@ def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on():
     assert said(bodies[3]) == [system, ("user", "three")]
 
 
-@pytest.mark.parametrize("command", ["serve", "route", "chat", "bench", "verify", "simulate"])
+@pytest.mark.parametrize(
+    "command", ["serve", "route", "chat", "bench", "plan", "verify", "simulate"]
+)
 def test_each_command_has_examples(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert f"  ekiden {command}" in capsys.readouterr().out.split("examples:\n")[1]
 
 
-@pytest.mark.parametrize("command", ["serve", "route", "chat", "bench", "verify", "simulate"])
+@pytest.mark.parametrize(
+    "command", ["serve", "route", "chat", "bench", "plan", "verify", "simulate"]
+)
 def test_each_commands_flags_are_documented(command, capsys, pytestconfig):
     with pytest.raises(SystemExit):
         main([command, "--help"])

@@ -74,6 +74,9 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_for(tmp_path):
         (["--prefill", 1], "--decode 1"),
         (["--kv-cache-memory-bytes", "lots"], "not a size"),
         (["--lease-seconds", "nan"], "--lease-seconds"),
+        (["--target-ttft-ms", "nan"], "--target-ttft-ms"),
+        (["--target-itl-ms", 0], "--target-itl-ms is 0"),
+        (["--workers", 2, "--decode", 1], "--workers chooses roles"),
     ],
 )
 def test_a_bad_flag_is_one_line(flags, complaint):

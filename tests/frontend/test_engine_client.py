@@ -5,11 +5,12 @@ import asyncio
 import pytest
 
 from ekiden.errors import OverloadedError
-from ekiden.frontend.engine_client import MAX_UNREAD_OUTPUTS, OutputQueue
+from ekiden.frontend.engine_client import MAX_UNREAD_OUTPUTS, MAX_UNREAD_PER_CHOICE, OutputQueue
 from ekiden.protocol.requests import Failed, Generate, Output, Request, Sampling
 from ekiden.router.events import Pause, Stop
 
 REQUESTS = [Request(name, (1, 2), Generate(Sampling(), max_tokens=9999)) for name in "ab"]
+LIMIT = MAX_UNREAD_OUTPUTS + MAX_UNREAD_PER_CHOICE * len(REQUESTS)
 
 
 def output(position):
@@ -20,10 +21,10 @@ def test_a_full_queue_pauses_its_requests_once_until_it_is_read():
     async def main():
         events = []
         queue = OutputQueue(REQUESTS, events.append)
-        for position in range(MAX_UNREAD_OUTPUTS + 5):
+        for position in range(LIMIT + 5):
             queue.put(output(position))
         assert events == [Pause("a", True), Pause("b", True)]
-        assert len(await queue.read()) == MAX_UNREAD_OUTPUTS + 5
+        assert len(await queue.read()) == LIMIT + 5
         assert events[2:] == [Pause("a", False), Pause("b", False)]
 
     asyncio.run(main())

@@ -52,7 +52,8 @@ def test_a_stream_goes_on_during_the_pre_copy_and_only_the_rest_moves_in_its_pau
     rig.finish()
     rig.assert_exact(request)
     first, second = (len(transfer.spans[0].local) for transfer in rig.seen(Transfer))
-    assert first >= 50 // BLOCK and second <= 3
+    assert first >= 50 // BLOCK
+    assert second <= 3
 
 
 @every_layout

@@ -127,7 +127,8 @@ def test_a_prompt_follows_its_prefix_until_that_worker_is_much_busier():
     first = harness.start("first", prompt(200))
     harness.output(first, 1, finish="stop")
     links = [harness.start(str(i), prompt(200) + prompt(5, i)).link for i in range(20)]
-    assert links[:3] == ["D1"] * 3 and "D2" in links
+    assert links[:3] == ["D1"] * 3
+    assert "D2" in links
 
 
 def test_unrelated_prompts_spread_over_workers_of_both_roles():

@@ -10,6 +10,7 @@ from ekiden.cli.main import main
 from ekiden.core.grammar_masks import GrammarMasks
 from ekiden.core.handoff import stores
 from ekiden.core.handoff.granted_leases import GrantedLeases
+from ekiden.core.handoff.handovers import Handovers
 from ekiden.core.handoff.held_leases import HeldLeases
 from ekiden.core.handoff.kv_loader import KVLoader
 from ekiden.core.handoff.transfers import Transfers
@@ -17,6 +18,8 @@ from ekiden.core.speculation import Speculation
 from ekiden.core.steps import StepsInFlight
 from ekiden.kv_cache.block_pool import BlockPool
 from ekiden.kv_cache.block_table import BlockTables
+from ekiden.router.handoffs import Handoffs
+from ekiden.router.moves import Moves
 from ekiden.router.request_state import RequestState
 from ekiden.sim.run import simulate
 from tests.support.servers import EKIDEN
@@ -37,6 +40,7 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
             "graceful exit",
             "grammar mask",
         ),
+        *("stream moved", "prefix copied", "role changed"),
         *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
         *(f"{kind} message" for kind in ("lost", "late", "repeated")),
         *(f"lease {end}" for end in ("released", "expired", "revoked")),
@@ -151,6 +155,38 @@ def lease_that_never_expires(monkeypatch):
     monkeypatch.setattr(GrantedLeases, "renew", lambda leases, name: None)
 
 
+def handover_under_a_step_in_flight(monkeypatch):
+    monkeypatch.setattr(Handovers, "ready", lambda handovers: list(handovers._leaving))
+
+
+def move_that_forgets_its_stream(monkeypatch):
+    """If the target was lost during the handover, nobody resumes it."""
+
+    @wrap(monkeypatch, Moves, "__init__")
+    def _(init, moves, attempts, registry, dispatch):
+        init(moves, attempts, registry, lambda state: None)
+
+
+def role_change_that_drops_its_exports(monkeypatch):
+    """They are ended, but the workers that wait for them are not told."""
+
+    @wrap(monkeypatch, Handoffs, "cancel_reversed_exports")
+    def _(cancel, handoffs):
+        handoffs._attempts.give_up = handoffs._attempts.end
+        cancel(handoffs)
+        del handoffs._attempts.give_up
+
+
+def copied_prefix_taken_for_the_whole_prompt(monkeypatch):
+    @wrap(monkeypatch, KVLoader, "_finish")
+    def _(finish, loader, sequence):
+        is_copy = loader._reservations[sequence].plan.peer
+        finish(loader, sequence)
+        if is_copy:
+            sequence.tables.grow(sequence.prefill_end)
+            sequence.start_at(sequence.prefill_end)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -167,6 +203,10 @@ def lease_that_never_expires(monkeypatch):
         (lost_block_table_change, "a crash"),
         (leak_at_the_end_of_a_step, r"an idle engine has blocks held by \[\('step'"),
         (lease_that_never_expires, r"blocks held by \[\('lease'"),
+        (handover_under_a_step_in_flight, "the answer changed"),
+        (move_that_forgets_its_stream, "clients still wait"),
+        (role_change_that_drops_its_exports, "clients still wait"),
+        (copied_prefix_taken_for_the_whole_prompt, "the answer changed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

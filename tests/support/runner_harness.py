@@ -16,9 +16,9 @@ def random_tokens(count, seed=0):
     return tuple(rng.randrange(3, 49152) for _ in range(count))
 
 
-def make_runner(folder, **flags):
+def make_runner(folder, cores=None, **flags):
     options = make_options(**flags)
-    return ModelRunner(folder, options.model, options.cache.block_size)
+    return ModelRunner(folder, options.model, options.cache.block_size, cores)
 
 
 def model_spec(folder, **flags):

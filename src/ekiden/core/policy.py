@@ -12,7 +12,7 @@ So that none starves, the oldest overdue prompt of any priority gets a share of 
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -23,12 +23,14 @@ from ekiden.core.steps import Step
 from ekiden.kv_cache.layout import Kind
 from ekiden.kv_cache.prefix_cache import full_run, in_pool, resume_position
 from ekiden.protocol.costs import MIN_PREFILL_SHARE, Costs, Targets
+from ekiden.protocol.requests import Export
 
 OVERDUE_TTFTS = 10  # a prompt is overdue once it has waited this many times the target
 OVERDUE_SHARE = 0.1
 # With no stream to pace it, a step may take this share of the TTFT target. New prompts wait for it.
 STEP_SHARE_OF_TTFT = 1 / 8
 DEADLINE_MARGIN = 0.05  # of the TTFT target, for the front end and for errors of prediction
+MAX_HANDOFF_SHARE = 0.1  # of the TTFT target, that is set aside for a hand-off
 
 
 @dataclass(slots=True)
@@ -69,6 +71,14 @@ class Policy:
         # If even one stream misses the target, batching loses nothing.
         limit = self.targets.step_seconds(self.costs)
         return not self.costs.decode(1, 0) < limit < self.costs.decode(streams + 1, context)
+
+    def slack(self) -> Callable[[SequenceState], float]:
+        """Gives the seconds within which a sequence's prefill must end, to meet the TTFT target."""
+        ttft = self.targets.ttft(self.costs)
+        left = ttft * (1 - DEADLINE_MARGIN) - self._context.timers.now
+        # After an export, the decode worker has to finish one step and run another.
+        handoff = min(2 * self.targets.step_seconds(self.costs), MAX_HANDOFF_SHARE * ttft)
+        return lambda s: s.waiting_since + left - (handoff if isinstance(s.goal, Export) else 0)
 
     def order(self, prompts: list[SequenceState], share: float) -> Iterator[SequenceState]:
         """`share` is the part of the engine's time that prefill gets."""
@@ -134,8 +144,7 @@ class Policy:
         self, prompts: list[SequenceState], ahead: Counter[tuple[str, str]], share: float
     ) -> Iterator[SequenceState]:
         """`ahead` counts each call's sequences that are active, or earlier in this order."""
-        costs, now = self.costs, self._context.timers.now
-        patience = self.targets.ttft(costs) * (1 - DEADLINE_MARGIN)
+        costs, slack_of = self.costs, self.slack()
         timely: list[_Prompt] = []
         rest: list[tuple[int, float, int, SequenceState]] = []
         for sequence in prompts:
@@ -146,7 +155,7 @@ class Policy:
             if sequence.phase is not Phase.RUNNING:
                 rank = ahead[sequence.call]
                 ahead[sequence.call] += 1
-            if not rank and (slack := sequence.waiting_since + patience - now) > 0:
+            if not rank and (slack := slack_of(sequence)) > 0:
                 seconds = costs.prefill(self._start_of(sequence), sequence.end) / share
                 timely.append(_Prompt(sequence, seconds, slack - costs.step))
             else:

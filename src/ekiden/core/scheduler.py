@@ -20,6 +20,25 @@ MIN_CHUNK_TOKENS = 4  # a step's first prefill gets this many, however long they
 _PLAIN_SAMPLE = Sample()
 
 
+class _StepTime:
+    """Predicted seconds of the step that is being filled."""
+
+    def __init__(self, spent: float, left: float) -> None:
+        self.left = left  # for prefill
+        self.least_tokens = MIN_CHUNK_TOKENS
+        self._spent = spent
+
+    def spend(self, seconds: float) -> None:
+        self._spent += seconds
+        self.left -= seconds
+        self.least_tokens = 1
+
+    def end_within(self, seconds: float) -> None:
+        """If it still can."""
+        if seconds > self._spent:
+            self.left = min(self.left, seconds - self._spent)
+
+
 class Scheduler:
     def __init__(
         self,
@@ -100,33 +119,38 @@ class Scheduler:
             return
         streams = [s for s in queues.running if s.has_output or s.num_pending_tokens]
         count, context = len(streams), sum(s.num_scheduled_tokens for s in streams)
-        # A stream that has just moved here has already waited for one step, so this one is short.
-        is_urgent = step is None or any(map(_has_just_resumed, step.chunks))
-        seconds = 0.0 if is_urgent else policy.prefill_seconds(count, context)
         share = policy.targets.prefill_share(policy.costs, count, context)
-        least = MIN_CHUNK_TOKENS
+        # A stream that has just moved here has already waited for one step, so this one is short.
+        may_prefill = step and not any(map(_has_just_resumed, step.chunks))
+        seconds = policy.prefill_seconds(count, context) if may_prefill else 0.0
+        time = _StepTime(policy.costs.decode(count, context), seconds)
         # Prompts in progress are about to be streams too.
         coming = [s for s in running if isinstance(s.goal, Generate) and not s.has_output]
         count, context = count + len(coming), context + sum(s.end for s in coming)
         for sequence in policy.order(running + waiting, share):
-            has_time = step is not None and seconds > 0 and self._budget(step) > 0
-            if not (has_time or loads):
+            open_step = step if step and time.left > 0 and self._budget(step) > 0 else None
+            if not (open_step or loads):
                 break
             loads.discard(sequence)
             if sequence in queues.waiting:
-                candidate = sequence
-                sequence = self._admit(candidate, step if has_time else None, count, context)
+                candidate, sequence = sequence, self._admit(sequence, open_step, count, context)
                 if candidate in queues.running and isinstance(candidate.goal, Generate):
                     count, context = count + 1, context + candidate.end
-            if step and has_time and sequence in queues.running and sequence not in step.chunks:
-                start = sequence.num_scheduled_tokens
-                fits = min(policy.costs.tokens_within(seconds, start), self._budget(step))
-                self._add_chunk(step, sequence, max(int(fits), least))
-                if (end := sequence.num_scheduled_tokens) > start:
-                    seconds -= policy.costs.prefill(start, end) + policy.costs.token
-                    least = 1
+            if open_step and sequence in queues.running and sequence not in open_step.chunks:
+                self._add_prefill(open_step, sequence, time)
         if step:
             policy.charge(step)
+
+    def _add_prefill(self, step: Step, sequence: SequenceState, time: _StepTime) -> None:
+        costs, start, whole = self._policy.costs, sequence.num_scheduled_tokens, sequence.end
+        fits = min(costs.tokens_within(time.left, start), self._budget(step))
+        self._add_chunk(step, sequence, max(int(fits), time.least_tokens))
+        if (end := sequence.num_scheduled_tokens) == start:
+            return
+        # One token more, so that no further chunk is added for a fraction of one.
+        time.spend(costs.prefill(start, end) + costs.sample + costs.token)
+        if end == whole:  # its first token comes when the step ends, so others must not delay that
+            time.end_within(self._policy.slack()(sequence))
 
     def _admit(
         self, sequence: SequenceState, step: Step | None, streams: int, context: int
