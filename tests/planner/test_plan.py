@@ -152,3 +152,10 @@ def test_a_servers_measured_profile_can_be_saved_and_stated(plan):
     assert 0 < measured["profile"]["costs"]["token"] < 1
     assert measured["profile"]["pool_tokens"] * measured["profile"]["bytes_per_token"] == 2**24
     assert plan("--json", profile=measured["profile"]) == measured
+
+
+def test_overdue_handoffs_do_not_take_every_slot_of_an_overloaded_decode_worker(plan):
+    profile = PROFILE | {"costs": {"step": 0.02, "token": 1e-5}, "max_num_seqs": 2}
+    rows = [(143 * i, 64, 20) for i in range(600)]  # 7 a second, and the slots serve under 5
+    flags = ("--fleet", "1P1D", "--target-ttft-ms", 500, "--json")
+    assert percents(plan(*flags, rows=rows, profile=profile))[0] > 50

@@ -97,9 +97,14 @@ class Policy:
         """Count a step's prefill towards the overdue prompt's share."""
         for sequence, chunk in step.chunks.items() if self._overdue else ():
             if (tokens := chunk.end - chunk.start) > 1:
-                turn = sequence is self._overdue and self._overdue_debt <= 0
-                debt = tokens * (1 / OVERDUE_SHARE - 1) if turn else -tokens
-                self._overdue_debt = max(self._overdue_debt + debt, 0)
+                self.charge_tokens(sequence, tokens)
+
+    def charge_tokens(self, sequence: SequenceState, tokens: int) -> None:
+        """Loaded tokens count too, or overdue prompts would get every slot of a decode worker."""
+        if self._overdue:
+            turn = sequence is self._overdue and self._overdue_debt <= 0
+            debt = tokens * (1 / OVERDUE_SHARE - 1) if turn else -tokens
+            self._overdue_debt = max(self._overdue_debt + debt, 0)
 
     def victim(self) -> SequenceState:
         """To preempt: the lowest priority, then a prompt before a stream, then the youngest."""

@@ -136,6 +136,8 @@ class Scheduler:
                 candidate, sequence = sequence, self._admit(sequence, open_step, count, context)
                 if candidate in queues.running and isinstance(candidate.goal, Generate):
                     count, context = count + 1, context + candidate.end
+                elif candidate in queues.reserved:
+                    policy.charge_tokens(candidate, candidate.end)
             if open_step and sequence in queues.running and sequence not in open_step.chunks:
                 self._add_prefill(open_step, sequence, time)
         if step:
