@@ -197,3 +197,14 @@ def test_the_lowest_priority_is_preempted_first():
     rig.finish()
     rig.assert_exact(urgent, old)
     assert [output.id for output in rig.seen(Output) if output.finish] == ["urgent", "old"]
+
+
+def test_a_late_reservation_does_not_yield_to_a_request_that_must_wait_anyway():
+    rig = TimedRig(ttft=0.1, max_num_seqs=2)
+    rig.ask(request("stream", 2, 60))
+    rig.tell("E", Received(CLIENT, Submit(request("leader", 200), remote_from=0)))
+    rig.step(20)
+    follower = replace(request("leader", 201), id="follower")
+    rig.tell("E", Received(CLIENT, Submit(follower, remote_from=0)))
+    rig.step(5)
+    assert rig.engine.status.preemptions == 0

@@ -160,13 +160,15 @@ class Scheduler:
         """Returns the sequence to prefill in its turn: itself, or one that it is waiting for."""
         if self._short_of_blocks:
             return sequence
-        if not self._has_slot() and not self._displace(sequence):
-            return sequence
-        if leader := self._admission.leader(sequence):
-            return leader
         is_new_stream = isinstance(sequence.goal, Generate) and not sequence.has_output
         if is_new_stream and not self._policy.has_time_for_another_stream(streams, context):
             return sequence
+        if not (self._has_slot() or self._policy.late_reservation(sequence)):
+            return sequence
+        if leader := self._admission.leader(sequence):  # the costliest check, so it comes last
+            return leader
+        if not self._has_slot():
+            self._displace(sequence)
         while True:
             try:
                 self._admission.admit(sequence, step)
