@@ -1,13 +1,14 @@
 """KV cache goes where it is needed: moved streams, copied prefixes, and changes of role."""
 
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from ekiden.protocol.costs import Targets
 from ekiden.protocol.events import Settled, Transfer
-from ekiden.protocol.messages import Handover
+from ekiden.protocol.messages import Handover, Submit
 from ekiden.router.events import Stop
 from tests.support.core_harness import BLOCK, DENSE, HYBRID, LAYOUTS, RECURRENT, generate, prompt
 from tests.support.routed_harness import COSTS, RoutedHarness
@@ -193,3 +194,18 @@ def test_roles_follow_a_load_that_shifts_from_prompts_to_answers():
     rig.finish()
     rig.assert_exact(*requests)
     rig.assert_nothing_held()
+
+
+def test_the_prefill_for_a_stream_that_failed_over_is_not_taken_for_a_late_prompt():
+    rig = RoutedHarness(DENSE, ["P", "D1"], Targets(ttft_seconds=0.3), handoff_from=0)
+    stream = generate("stream", prompt(20), 100)
+    rig.ask(stream)
+    rig.step(50)
+    rig.join("D2")
+    rig.tell = spy = Mock(wraps=rig.tell)
+    rig.lose("D1")
+    rig.finish()
+    rig.assert_exact(stream)
+    told = [event for call in spy.call_args_list if call.args[0] == "P" for event in call.args[1:]]
+    (export,) = (e.message for e in told if isinstance(getattr(e, "message", None), Submit))
+    assert export.waited_seconds == 0

@@ -99,7 +99,10 @@ class Attempts:
         if traced:
             attempt.span = trace.start_span(attempt.worker.link, now, attempt.parent is not None)
             attempt.span.route = attempt.route
-        message = Submit(attempt.request, attempt.remote_from, now - trace.started)
+        # A stream's age must not make its new prefill late, since late prompts go last.
+        is_for_stream = attempt.parent is not None and attempt.parent.request.goal.output
+        waited = 0.0 if is_for_stream else now - trace.started
+        message = Submit(attempt.request, attempt.remote_from, waited)
         self._registry.send(attempt.worker, message)
 
     def prefilled(self, attempt: Attempt) -> None:
