@@ -55,6 +55,9 @@ def test_workers_choose_their_roles_and_give_a_lone_engines_answers():
     with Server("--workers", 2, "--max-num-seqs", 4, *SMALL, model=model) as server:
         assert {worker["role"] for worker in server.status()["workers"]} == {"prefill", "decode"}
         assert server.complete(prompts, **short)["choices"] == expected
+        assert (
+            server.metric("ekiden_worker_up", role="auto") == server.metric("ekiden_workers") == 2
+        )
         assert all(worker["generated_tokens"] for worker in server.status()["workers"])
         server.wait_idle()
 

@@ -110,6 +110,10 @@ def test_a_profile_reads_the_same_as_windows_saves_it(plan, encoding):
     assert plan("--json", encoding=encoding) == plan("--json")
 
 
+def test_a_count_may_be_in_scientific_notation(plan):
+    assert plan("--json", profile=PROFILE | {"pool_tokens": 1e5}) == plan("--json")
+
+
 @pytest.mark.parametrize(
     ("profile", "complaint"),
     [

@@ -209,3 +209,15 @@ def test_the_prefill_for_a_stream_that_failed_over_is_not_taken_for_a_late_promp
     told = [event for call in spy.call_args_list if call.args[0] == "P" for event in call.args[1:]]
     (export,) = (e.message for e in told if isinstance(getattr(e, "message", None), Submit))
     assert export.waited_seconds == 0
+
+
+def test_a_stream_that_fits_nowhere_else_keeps_no_other_on_a_draining_worker():
+    rig = RoutedHarness(DENSE, ["D1"])
+    requests = [generate("short", prompt(9), 40), generate("long", prompt(9, 1), 200)]
+    rig.ask(*requests)
+    rig.step(5)
+    rig.join("D2", max_model_len=100)
+    rig.drain("D1")
+    rig.finish()
+    rig.assert_exact(*requests)
+    assert rig.router.decisions["stream_moved"] == 1

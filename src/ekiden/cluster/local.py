@@ -1,10 +1,11 @@
 """A deployment on this host: engine processes, and a front end over them."""
 
 import asyncio
+import os
 import signal
-import tempfile
+import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from ekiden.cluster.resources import assign_gpus, resolve
@@ -32,12 +33,16 @@ async def deploy(
     resolved = resolve(options.for_engine(), folder, count)
     workers, gpus = plan_workers(resolved), assign_gpus(resolved, count)
     name = options.model.served_model_name or options.model.model
-    with tempfile.TemporaryFile() as counters:  # it has no name, so it is never left behind
-        engines = {}
+    may_lend = count > 1 and resolved.model.device == "cpu" and sys.platform == "linux"
+    with ExitStack() as stack:
+        engines, counters = {}, None
+        if shared_cores and may_lend:
+            counters = os.memfd_create("ekiden-cores")  # it has no path, so it is never left behind
+            stack.callback(os.close, counters)
         for index, worker in enumerate(workers):
             sharing = None
-            if shared_cores and count > 1 and resolved.model.device == "cpu":
-                sharing = CoreSharing(counters.fileno(), index, count, shared_cores)
+            if shared_cores and counters is not None:
+                sharing = CoreSharing(counters, index, count, shared_cores)
             launch = Launch(worker.name, str(folder), worker.options, key, *gpus[index], sharing)
             engines[worker] = LocalEngine(launch)
         try:

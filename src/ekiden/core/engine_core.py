@@ -346,7 +346,7 @@ class EngineCore:
         if self._leases:
             self._leases.revoke_oldest()
         elif self._queues.waiting and not self._queues.active:
-            head = next(iter(self._queues.waiting))
+            head = self._scheduler.short_of_blocks or next(iter(self._queues.waiting))
             failure = Failed(head.request.id, "unavailable", "Stuck transfers fill the cache.")
             self._fail(head, failure)
 

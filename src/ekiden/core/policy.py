@@ -30,6 +30,9 @@ OVERDUE_SHARE = 0.1
 # With no stream to pace it, a step may take this share of the TTFT target. New prompts wait for it.
 STEP_SHARE_OF_TTFT = 1 / 8
 DEADLINE_MARGIN = 0.05  # of the TTFT target, for the front end and for errors of prediction
+# A prompt lets shorter ones pass only with this many times the slack that it then needs, since
+# more prompts will arrive.
+YIELD_SLACK = 1.5
 MAX_HANDOFF_SHARE = 0.1  # of the TTFT target, that is set aside for a hand-off
 
 
@@ -212,8 +215,7 @@ def _shortest_first(prompts: list[_Prompt]) -> Iterable[SequenceState]:
     able: list[tuple[float, int, _Prompt]] = []
     order = []
     while prompts or able:
-        # Yielding must leave slack for prompts that have yet to arrive, and for slow steps.
-        while prompts and (prompts[-1].slack >= 1.5 * total or not able):
+        while prompts and (prompts[-1].slack >= YIELD_SLACK * total or not able):
             prompt = prompts.pop()
             heapq.heappush(able, (-prompt.seconds, -prompt.sequence.serial, prompt))
         last = heapq.heappop(able)[-1]

@@ -13,6 +13,7 @@ class RequestQueues:
         self.waiting: OrderedDict[SequenceState, None] = OrderedDict()
         self.reserved: dict[SequenceState, None] = {}
         self.running: dict[SequenceState, None] = {}  # oldest first
+        self.changes = 0
 
     @property
     def active(self) -> int:
@@ -23,12 +24,14 @@ class RequestQueues:
         return len(self.looking_up) + len(self.waiting)
 
     def enqueue(self, sequence: SequenceState, first: bool = False) -> None:
+        self.changes += 1
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not first)
 
     def move(self, sequence: SequenceState, cause: Cause) -> None:
         """The only way to change a sequence's phase. An illegal transition raises."""
         sequence.transition(cause)
+        self.changes += 1
         for queue in (self.looking_up, self.waiting, self.reserved, self.running):
             queue.pop(sequence, None)
         match sequence.phase:

@@ -69,7 +69,8 @@ class Scheduler:
         self._stats = stats
         # A request's other choices, which fork from its first when the prefill ends.
         self._forks: dict[SequenceState, list[SequenceState]] = {}
-        self._short_of_blocks = False  # then no load may overtake the prompt that needs them
+        self.short_of_blocks: SequenceState | None = None  # nothing may overtake this one
+        self._changes_seen = 0  # of the queues, when they were last gone through
 
     def add(self, sequences: list[SequenceState], first: bool = False) -> None:
         """Queue the choices of one request."""
@@ -79,6 +80,8 @@ class Scheduler:
 
     def forget(self, sequence: SequenceState) -> None:
         """If it closes before its other choices have forked, the next one takes its place."""
+        if sequence is self.short_of_blocks:
+            self.short_of_blocks = None
         if others := [s for s in self._forks.pop(sequence, ()) if s.phase is Phase.QUEUED]:
             self.add(others, first=True)
 
@@ -97,7 +100,7 @@ class Scheduler:
                 prompts.append(sequence)
             else:
                 self._add_chunk(step, sequence, 1)
-        self._short_of_blocks = False
+        self.short_of_blocks = None
         self._add_prompts(step, prompts)
         self._speculation.add_drafts(step)
         self._snapshots.add_copies(step)
@@ -105,7 +108,8 @@ class Scheduler:
 
     def start_loads(self) -> None:
         """Between steps, admit the sequences that need no compute to begin."""
-        if not self._short_of_blocks and self._may_admit():
+        has_changed = self._queues.changes != self._changes_seen
+        if has_changed and not self.short_of_blocks and self._may_admit():
             self._add_prompts(None, [])
 
     def _add_prompts(self, step: Step | None, running: list[SequenceState]) -> None:
@@ -140,6 +144,7 @@ class Scheduler:
                     policy.charge_tokens(candidate, candidate.end)
             if open_step and sequence in queues.running and sequence not in open_step.chunks:
                 self._add_prefill(open_step, sequence, time)
+        self._changes_seen = queues.changes
         if step:
             policy.charge(step)
 
@@ -158,7 +163,7 @@ class Scheduler:
         self, sequence: SequenceState, step: Step | None, streams: int, context: int
     ) -> SequenceState:
         """Returns the sequence to prefill in its turn: itself, or one that it is waiting for."""
-        if self._short_of_blocks:
+        if self.short_of_blocks:
             return sequence
         is_new_stream = isinstance(sequence.goal, Generate) and not sequence.has_output
         if is_new_stream and not self._policy.has_time_for_another_stream(streams, context):
@@ -175,7 +180,7 @@ class Scheduler:
                 return sequence
             except NoRoomError:
                 if not self._displace(sequence):
-                    self._short_of_blocks = True  # or smaller prompts would take every block freed
+                    self.short_of_blocks = sequence  # or smaller ones would take every block freed
                     return sequence
 
     def _displace(self, sequence: SequenceState) -> bool:

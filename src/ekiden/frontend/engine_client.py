@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Self, assert_never
@@ -162,7 +162,9 @@ class EngineClient:
             await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     async def scrape(self, model: str, stages: Sequence[StageStatus]) -> Scrape:
-        workers, router = await self.status(), self._router
+        statuses, router = await self.status(), self._router
+        # A label that changed with the role would split each counter into several series.
+        workers = [replace(status, role=self.workers[status.id].role) for status in statuses]
         block_size = self._infos()[0].fingerprint.block_size
         return Scrape(
             model,
@@ -173,6 +175,7 @@ class EngineClient:
             len(router.requests),
             router.failovers,
             router.decisions,
+            Counter(status.role for status in statuses if status.healthy),
         )
 
     def _as_routed(self, link: WorkerLink, status: WorkerStatus) -> WorkerStatus:

@@ -137,6 +137,7 @@ class Scrape:
     in_progress: int
     failovers: int
     decisions: Mapping[str, int]
+    roles: Mapping[str, int]  # the healthy workers that have each now
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self)
@@ -164,6 +165,10 @@ class Scrape:
         for action, count in self.decisions.items():
             decisions.add_metric([action], count)
         yield decisions
+        roles = GaugeMetricFamily("ekiden_workers", "Healthy, by present role.", labels=["role"])
+        for role in ("prefill", "decode", "both"):
+            roles.add_metric([role], self.roles.get(role, 0))
+        yield roles
         for kind, name, text, labels, read in _BY_WORKER:
             family = kind(f"ekiden_{name}", text, labels=["worker", "role", *labels])
             for worker in self.workers:

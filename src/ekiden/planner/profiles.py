@@ -41,7 +41,9 @@ def read_profile(path: Path) -> WorkerProfile:
         if isinstance(fields, dict):
             _refuse_unknown(fields, WorkerProfile, path)
             _refuse_unknown(fields.get("costs"), Costs, path)
-        return _checked(msgspec.convert(fields, WorkerProfile), path)
+        return _checked(msgspec.convert(fields, WorkerProfile, strict=False), path)
+    except json.JSONDecodeError as error:
+        raise EkidenError(f"{path} is not a worker profile, nor JSON: {error}.") from None
     except (ValueError, RecursionError) as error:
         raise EkidenError(f"{path} is not a worker profile: {error}.") from None
 

@@ -11,10 +11,12 @@ MAX_MOVES = 8  # at once, from one worker
 # A move for balance must speed a stream's steps up this much, or make room on a full worker.
 MIN_SPEEDUP = 1.3
 MAX_TARGET_FULLNESS = 0.9
+# Streams that take this much of a worker are missing their target, so a move cannot hurt them.
 OVERFULL = 1.2
-STRAGGLERS = 0.1  # of a worker
-BACKLOGGED_TTFTS = 0.25
-LATE_WEIGHT = 0.1
+# A prefill worker evicts streams that take less of it than this, once its queue of prompts is
+# longer than this share of the TTFT target.
+STRAGGLER_FULLNESS, BACKLOGGED_TTFTS = 0.1, 0.25
+LATE_WEIGHT = 0.1  # the share of a late prompt's prefill that still counts as its worker's backlog
 
 
 def update_loads(attempts: Attempts, workers: Iterable[Worker], now: float) -> None:
@@ -57,8 +59,11 @@ def move_streams(
             for choice in attempt.moving & {*attempt.choices}:
                 leaving = leaving.changed(attempt.state.load([choice]), NO_LOAD)
         for attempt, choice in _movable(running, source.draining, settled_tokens):
-            is_allowed = -leaving.streams < MAX_MOVES
-            target = _target(attempt, choice, leaving, others) if is_allowed else None
+            if -leaving.streams >= MAX_MOVES:
+                break
+            target = _target(attempt, choice, leaving, others)
+            if target is None and source.draining:  # a shorter one may fit
+                continue
             if target is None:
                 break
             moves.start(attempt, choice, target)
@@ -97,7 +102,7 @@ def _target(attempt: Attempt, choice: int, leaving: Load, workers: list[Worker])
     if source.role == "prefill":
         # Its last few streams keep every step short, which costs more than their pause.
         is_backlogged = source.load.prefill_us / 1e6 > BACKLOGGED_TTFTS * source.ttft_target
-        is_in_the_way = is_backlogged and source.fullness() < STRAGGLERS
+        is_in_the_way = is_backlogged and source.fullness() < STRAGGLER_FULLNESS
         return target if is_in_the_way or target.can_take_unnoticed(load) else None
     # Workers' measured speeds differ by noise, which alone must not move a stream.
     is_busier = source.load.streams + leaving.streams > target.load.streams + 1

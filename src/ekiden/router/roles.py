@@ -16,7 +16,7 @@ EASY_FULLNESS = 0.7  # the same, while prefill is no busier than this
 PREFILL_AVERAGE_TTFTS = 2
 PREFILL_PEAK_TTFTS = 10
 DECODE_PEAK_TTFTS = 5
-_BACKLOGGED_TTFTS = 0.1
+_BACKLOGGED_TTFTS = 0.1  # with this queue on every prefill worker, prefill is the bottleneck
 _HYSTERESIS = 0.75  # of a worker, by which the wanted number must differ before a role changes
 
 
@@ -69,7 +69,7 @@ class Roles:
         self._prefill_peak *= math.exp(-elapsed / PREFILL_PEAK_TTFTS)
         self._prefill_peak = max(self._prefill_peak, self._prefill_load)
 
-    def _decode_workers_wanted(self, count: int, now: int) -> int:
+    def _decode_workers_wanted(self, count: int, present: int) -> int:
         # The small terms split an idle fleet in half.
         share = (self._decode_peak + 0.01) / (self._decode_peak + self._prefill_peak + 0.02)
         spare = count - max(self._prefill_load / EASY_FULLNESS, 1)
@@ -77,6 +77,6 @@ class Roles:
             self._decode_peak / MAX_FULLNESS, min(self._decode_peak / EASY_FULLNESS, spare)
         )
         wanted = max(streams, min(share * count, count - 1), 1)
-        if now >= streams and now > 0 and abs(wanted - now) < _HYSTERESIS:
-            return now
+        if present >= streams and present > 0 and abs(wanted - present) < _HYSTERESIS:
+            return present
         return min(max(round(wanted), math.ceil(streams)), count)

@@ -130,8 +130,9 @@ class Router:
 
     def _connect(self, worker: Worker) -> None:
         self._registry.add(worker)
-        if self._config.targets != Targets():
-            self._registry.send(worker, self._config.targets)
+        self._registry.send(
+            worker, self._config.targets
+        )  # even if unset, to undo an earlier router's
         self._retry_parked = True
         self._rebalance()
 

@@ -47,7 +47,7 @@ def random_scenario(rng: random.Random) -> Scenario:
 
     kinds = rng.sample(list(Kind), rng.choice((1, 1, 2, 2, 3)))
     groups = tuple(Group(k, 8, rng.randint(1, 9) if k is Kind.WINDOW else 0) for k in kinds)
-    fixed = ("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 1, 2))
+    fixed = ("prefill",) * rng.choice((0, 1, 1, 1, 1, 2)) + ("decode",) * rng.choice((1, 2))
     return Scenario(
         layout=Layout(groups, rng.choice((1, 2, 4, 4, 8)), "digests"),
         roles=(AUTO_ROLE,) * rng.randint(2, 3) if rng.random() < 0.3 else fixed,

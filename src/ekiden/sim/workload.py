@@ -24,6 +24,9 @@ class Workload:
         self._front = front
         self._serial = 0
         self._prompts: list[tuple[int, ...]] = []
+        self._has_popular_prompt = (
+            self._random.random() < 0.25
+        )  # which workers copy from each other
         spread = self._random.choice((0.02, 0.3, STORM_SECONDS))
         outside = self._random.choice((0, 0.2, 0.8))
         for _ in range(requests):
@@ -46,7 +49,9 @@ class Workload:
         # A prompt of the tokens that answers repeat makes for draft tokens.
         alphabet = range(VOCAB_SIZE) if rng.random() < 0.75 else (2, 2, 3)
         prompt = tuple(rng.choices(alphabet, k=rng.randint(1, MAX_TOKENS - max_tokens)))
-        if self._prompts and rng.random() < 0.5:  # a repeat, a fork, or a continuation
+        if self._has_popular_prompt and self._prompts:
+            prompt = (self._prompts[0] + prompt)[: MAX_TOKENS - max_tokens]
+        elif self._prompts and rng.random() < 0.5:  # a repeat, a fork, or a continuation
             earlier = rng.choice(self._prompts)
             forked = earlier[: rng.randint(1, len(earlier))] + prompt
             prompt = rng.choice((earlier, forked, earlier + prompt))[: MAX_TOKENS - max_tokens]
