@@ -26,6 +26,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.llama_server import llama_server
 from ekiden.bench.arrivals import OpenLoop, Sent
@@ -189,6 +190,7 @@ def measure_slice(
         for name in list(clients)[:: -1 if (turn + SLICES.index(piece.name)) % 2 else 1]:
             load = next_load(passed[name], arguments.load[0]) if searching else arguments.load[turn]
             requests, start = with_rate(piece.requests, load / prefill), time.perf_counter()
+            stolen = psutil.cpu_times().steal  # by the hypervisor, which spoils a run
             causes, stopped = replay(clients[name], requests, most_misses, arguments.real_time)
             passed[name][load] = causes.total() <= most_misses
             result = {
@@ -200,6 +202,7 @@ def measure_slice(
                 "misses": dict(causes),
                 "stopped_early": stopped,
                 "wall_seconds": round(time.perf_counter() - start, 1),
+                "stolen_seconds": round(psutil.cpu_times().steal - stolen, 1),
                 "flags": dict(arguments.server).get(name),
                 "src": dict(arguments.src).get(name),
             }

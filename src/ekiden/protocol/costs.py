@@ -5,8 +5,9 @@ import math
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-# A stream misses its target if any one gap is too long, and steps vary. So they aim this far below.
-STEP_SHARE_OF_ITL = 0.65
+# A stream misses its target if any one gap is too long, and steps vary. So they aim at a share of it.
+# The share grows with a step's fixed cost, which is what makes short steps wasteful.
+MIN_STEP_SHARE_OF_ITL, MAX_STEP_SHARE_OF_ITL = 0.5, 0.65
 # Prefill gets this share of a step's time even when decoding takes it all, so that it never stops.
 MIN_PREFILL_SHARE = 0.25
 DEFAULT_ITL_STEPS = 10
@@ -68,7 +69,8 @@ class Targets(Struct, frozen=True, tag=True):
 
     def step_seconds(self, costs: Costs) -> float:
         """How long a step with streams in it may take."""
-        return STEP_SHARE_OF_ITL * self.itl(costs)
+        itl = self.itl(costs)
+        return min(MIN_STEP_SHARE_OF_ITL * itl + costs.step, MAX_STEP_SHARE_OF_ITL * itl)
 
     def prefill_share(self, costs: Costs, sequences: int, context: int) -> float:
         """The share of a worker's time that is left for prefill, beside these streams."""
