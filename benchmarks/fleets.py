@@ -24,36 +24,45 @@ from ekiden.protocol.status import WorkerProfile
 ITL_SECONDS = 0.04
 TTFT_SECONDS = {"conv": 2.0, "code": 2.0, "mooncake": 10.0, "shifting": 2.0}
 PHASES = ((2048, 32), (128, 512))
+# Where each search starts, which changes only how long it takes: the level of `--workers`, that of
+# the best fixed layout, and its share of prefill workers.
+GUESSES = {
+    "conv": (3, 3, 0.4),
+    "code": (-22, -21, 0.9),
+    "mooncake": (-2, -2, 0.6),
+    "shifting": (0, -6, 0.4),
+}
 GRID = 1.05  # level 0 is the rate at which the requests' own compute would fill every worker
 
 
-def worker_seconds(request: TraceRequest, costs: Costs, cached: int = 0) -> tuple[float, float]:
-    """Of prefill, and of decode in batches that are as large as the ITL target allows."""
+def worker_seconds(request: TraceRequest, costs: Costs, cached: int = 0) -> float:
+    """Its prefill, and its decode in batches that are as large as the ITL target allows."""
     context = request.prompt_tokens + request.output_tokens // 2
     decode = request.output_tokens * (costs.decode(1, context) - costs.step)
     useful = 1 - costs.step / Targets(None, ITL_SECONDS).step_seconds(costs)
-    return costs.prefill(min(cached, request.prompt_tokens), request.prompt_tokens), decode / useful
+    return (
+        costs.prefill(min(cached, request.prompt_tokens), request.prompt_tokens) + decode / useful
+    )
 
 
 def at_full_load(
     trace: Sequence[TraceRequest], costs: Costs, workers: int, seconds: float
-) -> tuple[list[TraceRequest], float]:
-    """The start of a trace, paced to fill the workers for so long, and prefill's share of that."""
+) -> list[TraceRequest]:
+    """The start of a trace, paced to fill the workers for so long."""
     seen: set[int] = set()
-    total, prefill, count = 0.0, 0.0, 0
+    total, count = 0.0, 0
     while count < len(trace) and total < workers * seconds:
         request, count = trace[count], count + 1
         shared = sum(block in seen for block in request.hash_ids)
-        parts = worker_seconds(request, costs, int(shared * request.block_tokens))
-        total, prefill = total + sum(parts), prefill + parts[0]
+        total += worker_seconds(request, costs, int(shared * request.block_tokens))
         seen.update(request.hash_ids)
-    return with_rate(trace[:count], count * workers / total), prefill / total
+    return with_rate(trace[:count], count * workers / total)
 
 
 def shifting(costs: Costs, workers: int, seconds: float) -> list[TraceRequest]:
     rng, now, requests = random.Random(0), 0.0, []
     for number, lengths in enumerate(PHASES, start=1):
-        rate = workers / sum(worker_seconds(TraceRequest(0, *lengths), costs))
+        rate = workers / worker_seconds(TraceRequest(0, *lengths), costs)
         while (now := now + rng.expovariate(rate)) < number * seconds:
             requests.append(TraceRequest(now, *lengths))
     return requests
@@ -91,18 +100,19 @@ def compare(name: str, workers: int, arguments: argparse.Namespace) -> None:
     profile, ttft = read_profile(arguments.profile), TTFT_SECONDS[name]
     seconds = arguments.ttfts * ttft
     if name == "shifting":
-        requests, share = shifting(profile.costs, workers, seconds), 0.4
+        requests = shifting(profile.costs, workers, seconds)
     else:
         trace = read_trace(getattr(arguments, name))
-        requests, share = at_full_load(trace, profile.costs, workers, seconds)
+        requests = at_full_load(trace, profile.costs, workers, seconds)
     print(f"{name} on {workers} workers: {len(requests):,} requests")
     test = partial(passes, requests, profile, ttft)
     *fixed, auto = layouts_of(workers)
-    auto_level = highest_level(partial(test, auto), arguments.first_level)
+    auto_guess, fixed_guess, share = GUESSES[name]
+    auto_level = highest_level(partial(test, auto), auto_guess)
     # The likeliest goes first, so that one run is enough to rule out each of the others.
     best, *others = sorted(fixed, key=lambda layout: abs(layout.prefill / workers - share))
-    level = highest_level(partial(test, best), auto_level)
-    for layout in others:
+    level = highest_level(partial(test, best), fixed_guess + auto_level - auto_guess)
+    for layout in others[: arguments.layouts - 1]:
         if (reached := highest_level(partial(test, layout), level + 1, level)) > level:
             best, level = layout, reached
     rates = [mean_rate(requests) * GRID**each for each in (auto_level, level)]
@@ -124,7 +134,7 @@ def main() -> None:
     add("--trace", nargs="+", choices=TTFT_SECONDS, default=TTFT_SECONDS)
     add("--workers", nargs="+", type=int, default=[8])
     add("--ttfts", type=float, default=15, help="how long a full load lasts, in TTFT targets")
-    add("--first-level", type=int, default=-2, help="where the search starts")
+    add("--layouts", type=int, default=8, help="how many fixed ones to try, the likeliest first")
     arguments = parser.parse_args()
     for workers in arguments.workers:
         for name in arguments.trace:
