@@ -5,8 +5,8 @@ import math
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-# A stream misses its target if any one gap is too long, and steps vary. So they aim at a share of it.
-# The share grows with a step's fixed cost, which is what makes short steps wasteful.
+# A stream misses its target if any one gap is too long, and steps vary. So they aim at a share
+# of it. The share grows with a step's fixed cost, which is what makes short steps wasteful.
 MIN_STEP_SHARE_OF_ITL, MAX_STEP_SHARE_OF_ITL = 0.5, 0.65
 # Prefill gets this share of a step's time even when decoding takes it all, so that it never stops.
 MIN_PREFILL_SHARE = 0.25
