@@ -14,14 +14,13 @@ import psutil
 from tests.support.servers import Server
 
 SPLIT = ("--prefill", 1, "--decode", 1, "--threads", 1)
-FIXED = ("--min-remote-prefill-tokens", 0, "--threads", 1)  # always hand off, and lend no core
 IDLE_SECONDS = 10
 TURNS = {4: 15, 8: 15, 16: 15, 32: 15, 64: 9, 512: 15}  # by prompt length
 
 
 def timed_start(label: str, env: dict[str, str]) -> Server:
     start = time.monotonic()
-    server = Server(*SPLIT, *FIXED, env=env).wait_ready()
+    server = Server(*SPLIT, "--min-remote-prefill-tokens", 0, env=env).wait_ready()
     server.http.get("/health").raise_for_status()
     print(f"{label} start: healthy after {time.monotonic() - start:.1f} s")
     return server
