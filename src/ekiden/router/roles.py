@@ -58,7 +58,13 @@ class Roles:
         self._prefill_load *= math.exp(-elapsed / PREFILL_AVERAGE_TTFTS)
         self._prefill_load += self._arrived / (PREFILL_AVERAGE_TTFTS * ttft)
         self._arrived, self._updated = 0.0, now
-        streams = _decode_load(fleet, ttft, now)
+        running = sum(worker.share_of(worker.running) for worker in fleet)
+        waiting = max(sum(worker.fullness() for worker in fleet) - running, 0)
+        # Requests that wait for a prefill are no reason for more decode workers.
+        backlog = min((w.backlog_seconds(now) for w in fleet if w.role == "prefill"), default=0)
+        streams = running + waiting * max(1 - backlog / (_BACKLOGGED_TTFTS * ttft), 0)
+        # But their reservations do need memory.
+        streams = max(streams, sum(w.load.tokens / w.info.pool_tokens for w in fleet))
         self._decode_peak = max(self._decode_peak * math.exp(-elapsed / DECODE_PEAK_TTFTS), streams)
         self._prefill_peak *= math.exp(-elapsed / PREFILL_PEAK_TTFTS)
         self._prefill_peak = max(self._prefill_peak, self._prefill_load)
@@ -74,15 +80,3 @@ class Roles:
         if present >= streams and present > 0 and abs(wanted - present) < _HYSTERESIS:
             return present
         return min(max(round(wanted), math.ceil(streams)), count)
-
-
-def _decode_load(fleet: list[Worker], ttft: float, now: float) -> float:
-    running = sum(worker.share_of(worker.running) for worker in fleet)
-    waiting = max(sum(worker.fullness() for worker in fleet) - running, 0)
-    backlogs = [w.backlog_seconds(now) / ttft for w in fleet if w.role == "prefill"] or [0]
-    # Requests that wait for a prefill are no reason for more decode workers.
-    streams = running + waiting * max(1 - min(backlogs) / _BACKLOGGED_TTFTS, 0)
-    # Their reservations do need memory, but only as many as can be prefilled in time.
-    held = sum(w.running.tokens / w.info.pool_tokens for w in fleet)
-    reserved = sum(w.load.tokens / w.info.pool_tokens for w in fleet) - held
-    return max(streams, held + reserved / max(sum(backlogs) / len(backlogs), 1))
