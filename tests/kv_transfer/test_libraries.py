@@ -18,10 +18,12 @@ from tests.support.connector_harness import hand_off_between_devices
 from ekiden.plugins._harness import Harness, all_blocks
 from ekiden.plugins import _connector_contract as contract
 """
+# As an engine exits. With ibverbs-providers installed, NIXL's own libnl crashes in its destructor.
+END = "\nos._exit(0)"
 
 
 def run(script, **env):
-    command = [sys.executable, "-c", START + script]
+    command = [sys.executable, "-c", START + script + END]
     result = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stderr

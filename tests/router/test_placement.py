@@ -12,6 +12,9 @@ from tests.router.test_router import INFO, RouterHarness
 from tests.support.core_harness import DENSE, generate, prompt
 from tests.support.routed_harness import COSTS, RoutedHarness
 
+# A default target follows each worker's own speed, and these tests give workers unlike speeds.
+WORKER = replace(INFO, costs=COSTS, targets=Targets(ttft_seconds=3))
+
 
 def test_a_decode_worker_with_slack_prefills_while_the_prefill_worker_has_a_queue():
     rig = RoutedHarness(DENSE, ["P", "D"], Targets(1, 0.1))
@@ -38,8 +41,8 @@ def test_a_given_threshold_is_a_fixed_rule():
 
 def test_a_faster_worker_gets_more_requests():
     harness = RouterHarness()
-    harness.connect("D1", replace(INFO, costs=COSTS.with_slower_steps(3)))
-    harness.connect("D2", replace(INFO, costs=COSTS))
+    harness.connect("D1", replace(WORKER, costs=COSTS.with_slower_steps(3)))
+    harness.connect("D2", WORKER)
     links = Counter(harness.start(str(i), prompt(64, i), max_tokens=50).link for i in range(32))
     assert 0 < 2 * links["D1"] < links["D2"]
 
@@ -47,7 +50,7 @@ def test_a_faster_worker_gets_more_requests():
 def test_a_worker_whose_steps_slow_down_gets_few_requests_and_a_warning():
     harness = RouterHarness()
     for name in ("D1", "D2"):
-        harness.connect(name, replace(INFO, costs=COSTS))
+        harness.connect(name, WORKER)
     harness.handle(Received("D1", Pong(0, EngineStatus(), COSTS.with_slower_steps(30))))
     links = Counter(harness.start(str(i), prompt(64, i)).link for i in range(30))
     assert links["D1"] <= 2
@@ -57,7 +60,7 @@ def test_a_worker_whose_steps_slow_down_gets_few_requests_and_a_warning():
 def test_a_worker_that_is_mostly_stopped_but_answers_pings_gets_few_requests_and_a_warning():
     harness = RouterHarness()
     for name in ("D1", "D2"):
-        harness.connect(name, replace(INFO, costs=COSTS))
+        harness.connect(name, WORKER)
     for second in range(1, 4):
         for name, delay in (("D2", 0.001), ("D1", 0.5)):
             harness.now += delay
