@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ekiden.backends.weights import Linear, Weight
+from ekiden.backends.weights import FileWeight, Linear
 from tests.support.ops_harness import OpsHarness
 
 pytestmark = pytest.mark.usefixtures("weights_cache")
@@ -68,7 +68,7 @@ def test_each_back_end_computes_only_a_shards_outputs(make):
 
 def test_a_shard_reads_only_its_own_rows(tmp_path):
     harness = OpsHarness("cpu", tmp_path)
-    absent = Weight(tmp_path / "absent", 0, "float32", (5, 4))
+    absent = FileWeight(tmp_path / "absent", 0, "float32", (5, 4))
     linear = harness.linear([absent, harness.save(np.eye(4))], shard=(range(5, 9),))
     assert harness.multiply([[1, 2, 3, 4]], linear).tolist() == [[1, 2, 3, 4]]
 
@@ -85,7 +85,7 @@ def test_each_layer_has_its_own_format(tmp_path):
     "shard", [(), (range(0),), (range(-1, 2),), (range(5),), (range(0, 4, 2),)]
 )
 def test_a_shard_outside_the_outputs_is_refused(tmp_path, shard):
-    parts = (Weight(tmp_path, 0, "float32", (8, 3)),)
+    parts = (FileWeight(tmp_path, 0, "float32", (8, 3)),)
     with pytest.raises(ValueError, match="not a shard of the 4 outputs of mlp"):
         Linear("mlp", parts, activation="silu", shard=shard)
 

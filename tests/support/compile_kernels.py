@@ -23,7 +23,7 @@ from ekiden.backends.cuda.operations import CudaOperations
 from ekiden.backends.cuda.pools import CudaKVPool
 from ekiden.backends.cuda.weights import CudaWeights, LoadedLinear
 from ekiden.backends.kv_layout import cache_views, plan_cache
-from ekiden.backends.weights import Linear, Weight
+from ekiden.backends.weights import FileWeight, Linear
 from ekiden.engine.model_runner import forward_pass
 from ekiden.kv_cache.model_spec import LayerCache
 from ekiden.models.model import Model
@@ -60,7 +60,7 @@ def operations(weights, caches, dtype, rows, decoding):
 
 
 def without_data(weights, name, rows, in_features, **fields):
-    linear = Linear(name, (Weight(Path(), 0, "bfloat16", (rows, in_features)),), **fields)
+    linear = Linear(name, (FileWeight(Path(), 0, "bfloat16", (rows, in_features)),), **fields)
     weights.layers[name] = LoadedLinear(
         linear, tensor(rows, in_features, dtype=weights.dtype), None
     )

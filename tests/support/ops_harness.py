@@ -3,7 +3,7 @@
 import numpy as np
 
 from ekiden.backends.kv_layout import plan_cache
-from ekiden.backends.weights import Linear, Weight
+from ekiden.backends.weights import FileWeight, Linear
 from ekiden.kv_cache.model_spec import LayerCache
 from ekiden.protocol.forward_batch import BlockTable, SequenceChunk
 from tests.support.runner_harness import spoil
@@ -33,7 +33,7 @@ class OpsHarness:
             (values.view(np.uint32) >> 16).astype("<u2").tofile(path)
         else:
             values.astype(dtype).tofile(path)
-        return Weight(path, 0, dtype, values.shape)
+        return FileWeight(path, 0, dtype, values.shape)
 
     def linear(self, parts, bias=None, **fields):
         self.linears.append(Linear(f"linear-{len(self.linears)}", tuple(parts), bias, **fields))

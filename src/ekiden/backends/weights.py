@@ -1,6 +1,7 @@
 """Weights before they are loaded: tensors on disk, and the linear layers that are made of them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,28 +14,52 @@ from ekiden.errors import EkidenError
 
 Activation = Literal["silu", "gelu_tanh"]
 
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint8": 1, "int32": 4, "int64": 8}
+
+
+class Weight(ABC):
+    """A tensor that is still on disk, so that it can be read a piece at a time.
+
+    Subclasses are frozen dataclasses: equal ones share memory, and `repr` is part of a cache key.
+    """
+
+    dtype: str  # a key of ITEM_BYTES, unless it is a `QuantizedWeight`
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> "Weight":
+        """A slice of the first axis. `stop` may be beyond its end."""
+
+    @abstractmethod
+    def bits(self) -> NDArray[Any]:
+        """The values as unsigned integers, since NumPy has no bfloat16."""
+
+    def unstack(self) -> Sequence["Weight"]:
+        raise EkidenError(f"Experts that are stacked in one {self.dtype} tensor are not supported.")
+
+    def floats(self) -> NDArray[Any]:
+        return to_floats(self.bits(), self.dtype)
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A tensor that is still on disk, so that it can be read a piece at a time."""
+class FileWeight(Weight):
+    """Values that lie in a file, in row-major order."""
 
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
-    def rows(self, start: int, stop: int) -> "Weight":
+    def rows(self, start: int, stop: int) -> "FileWeight":
         skipped = start * math.prod(self.shape[1:]) * ITEM_BYTES[self.dtype]
         shape = (min(stop, self.shape[0]) - start, *self.shape[1:])
         return replace(self, offset=self.offset + skipped, shape=shape)
 
-    def unstack(self) -> list["Weight"]:
+    def unstack(self) -> list["FileWeight"]:
         return [replace(self.rows(i, i + 1), shape=self.shape[1:]) for i in range(self.shape[0])]
 
     def bits(self) -> NDArray[Any]:
-        """The values as unsigned integers, since NumPy has no bfloat16."""
         count = math.prod(self.shape)
         try:
             bits = np.fromfile(self.path, f"<u{ITEM_BYTES[self.dtype]}", count, offset=self.offset)
@@ -42,10 +67,11 @@ class Weight:
         except (OSError, ValueError) as error:
             raise EkidenError(f"{self.path} changed or failed while being read: {error}.") from None
 
-    def floats(self) -> NDArray[Any]:
-        if self.dtype == "bfloat16":
-            return (self.bits().astype(np.uint32) << 16).view(np.float32)
-        return self.bits().view(self.dtype).astype(np.float32)
+
+def to_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype == "bfloat16":
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.view(dtype).astype(np.float32)
 
 
 def slice_rows(parts: Sequence[Weight], start: int, stop: int) -> list[Weight]:

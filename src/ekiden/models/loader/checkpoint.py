@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ekiden.backends.disk_cache import DiskCache
 from ekiden.backends.interface import Array
-from ekiden.backends.weights import Weight
+from ekiden.backends.weights import FileWeight, Weight
 from ekiden.errors import EkidenError
 from ekiden.models.loader.config import HFConfig, read_json
 
@@ -143,4 +143,4 @@ def _read_header(path: Path) -> Iterator[tuple[str, Weight]]:
     header.pop("__metadata__", None)
     for name, entry in header.items():
         offset, dtype = 8 + size + entry["data_offsets"][0], entry["dtype"]
-        yield name, Weight(path, offset, _DTYPES.get(dtype, dtype), tuple(entry["shape"]))
+        yield name, FileWeight(path, offset, _DTYPES.get(dtype, dtype), tuple(entry["shape"]))
