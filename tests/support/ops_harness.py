@@ -70,8 +70,11 @@ class OpsHarness:
     def apply(self, x, operation, blocks=(), input_format=None):
         """Feed the rows of `x` through an operation, as one sequence."""
         self.start(x, operation, blocks, input_format)
+        return self.first_rows(len(x), blocks)
+
+    def first_rows(self, rows, blocks=()):
         tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)
-        return self.forward([SequenceChunk(tuple(range(len(x))), 0, tables)])
+        return self.forward([SequenceChunk(tuple(range(rows)), 0, tables)])
 
     def multiply(self, x, linear, input_format=None):
         return self.apply(x, lambda ops, x: ops.linear(x, linear), input_format=input_format)

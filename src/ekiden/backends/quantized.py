@@ -21,6 +21,7 @@ ScaleType = Literal["float16", "bfloat16", "float32", "e8m0"]
 
 # MXFP4's values, doubled so that they are integers. Its scales are halved to match.
 FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FP4_ZERO = 12  # added to them where codes must not be negative
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Scheme:
     def name(self) -> str:
         fields = (self.codes, self.block, self.scale_type, self.zero, self.group, self.offset)
         return "q" + "-".join(str(field or 0) for field in fields)
+
+    @classmethod
+    def named(cls, name: str) -> "Scheme":
+        fields: list[Any] = [int(word) if word.isdigit() else word for word in name[1:].split("-")]
+        codes, block, scale_type, zero, group, offset = fields
+        return cls(codes, block, scale_type, zero, group or None, offset or None)
 
     @property
     def block_dtype(self) -> np.dtype[Any]:

@@ -137,6 +137,19 @@ class Linear:
             return self.parts
         return tuple(part for rows in self._shard_rows() for part in slice_rows(self.parts, *rows))
 
+    def expert_parts(self) -> list[list[Weight]]:
+        """The shard's rows, for each expert."""
+        experts: list[list[Weight]] = [[] for _ in range(self.num_experts)]
+        each, row = self.out_features * (2 if self.activation else 1), 0
+        for part in self.shard_parts():
+            stop = row + part.shape[0]
+            for expert in range(row // each, -(-stop // each)):
+                experts[expert] += slice_rows(
+                    [part], expert * each - row, (expert + 1) * each - row
+                )
+            row = stop
+        return experts
+
     def shard_bias(self) -> NDArray[Any] | None:
         if self.shard is None or self.bias is None:
             return self.bias

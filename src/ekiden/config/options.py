@@ -62,7 +62,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32"], meta(None, "auto keeps the checkpoint's precision")
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None, meta(None, "round the weights at load: faster, on the CPU only")
+        Literal["int8", "int4"] | None,
+        meta(None, "round the weights at load: faster, on the CPU only"),
     ] = None
     max_model_len: Annotated[
         int | None, meta("N", "most tokens in prompt and answer (default: the model's)", 2, 2**24)

@@ -1,6 +1,5 @@
 """Runs a `ForwardBatch` through the model, and samples. It keeps nothing about any request."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from ekiden.config.options import ModelOptions
 from ekiden.kv_cache.model_spec import ModelSpec
 from ekiden.models.layers.decoder import Decoder
 from ekiden.models.model import Model
+from ekiden.models.quantization import with_formats
 from ekiden.protocol.forward_batch import (
     ForwardBatch,
     SamplingMetadata,
@@ -31,9 +31,9 @@ class ModelRunner:
         if options.device == "cuda":
             gpus.require()  # before the weights are read
         model = Model(folder)
+        linears = with_formats(model, options.quantization)
         self.spec = spec = model.spec(options, block_size)
         self._device = _open_device(options, spec, cores)
-        linears = [dataclasses.replace(each, format=spec.quantization) for each in model.linears]
         self._device.load(linears, model.checkpoint.identity())
         self._forward_pass = partial(forward_pass, model.decoder)
         self.default_batched_tokens = self._device.default_batched_tokens

@@ -10,13 +10,24 @@ BAND_ROWS = 96  # rows in one task of a matrix product
 TASK_ROWS = 16  # rows in one task of any other operation
 GROUP = 64  # inputs whose int8 weights share a scale
 GROUP_WORDS = LANES + GROUP * LANES // 4  # 32-bit words in one group of a panel
+FP8_BLOCK = 128  # inputs whose FP8 weights share a scale
+FP8_BLOCK_BYTES = (4 + FP8_BLOCK) * LANES
 SPAN = 256  # positions whose attention scores are held at once
 WHOLE = -1  # in place of a span: all of them
+
+# Products with 8-bit activations.
+CHUNK = 32  # inputs that share an activation scale
+# The words that follow a chunk's activations: their scale, minus their scaled sum, and for each
+# group, minus its integer sum times the code that stands for zero.
+CHUNK_SCALE, CHUNK_SUM, CHUNK_BIASES, CHUNK_WORDS = 8, 9, 10, 12
+SPAN_CHUNKS = 8  # unpacked at once
+UNPACKED_PLANES = 11
+QUANTIZED_SCRATCH_FLOATS = (BAND_ROWS + SPAN_CHUNKS * UNPACKED_PLANES) * STRIP
 
 # The epilogue that is fused into a matrix product.
 PLAIN, GATED_SILU, GATED_GELU = range(3)
 # Element-wise operations.
-ADD, TIMES_SILU, TIMES_SIGMOID, SCALE, SOFT_CAP, SOFTPLUS = range(6)
+ADD, TIMES_SILU, TIMES_GELU, TIMES_SIGMOID, SCALE, SOFT_CAP, SOFTPLUS = range(7)
 
 # A record of the graph has ceil(*COUNT / GRAIN) * TIMES tasks, of which a thread takes at most
 # CLAIM at once.

@@ -22,7 +22,7 @@ _loaded: dict[str, int] = {}
 
 
 def kernel_address(name: str, format: str = "float32") -> int:
-    """`name` is module.function within `kernels`. `format` is that of its `Stored` arguments."""
+    """`name` is module.function within `kernels`. `format` is that of its weights or cache."""
     symbol = f"ekiden_{name.replace('.', '_')}_{format}"
     with _LOCK:
         if symbol not in _loaded:
@@ -37,7 +37,7 @@ def _code(name: str, format: str, symbol: str) -> bytes:
     def compiled() -> bytes:
         from ekiden.backends.cpu.kernels.compiler import compile_kernel
 
-        return compile_kernel(name, format, symbol, _machine())
+        return compile_kernel(name, format, symbol, _machine(), _host()[2])
 
     return _DISK_CACHE.get_bytes(f"{symbol}-{_version()}", compiled)
 
@@ -47,6 +47,7 @@ def _version() -> str:
     """A digest of all that shapes the machine code."""
     here = Path(__file__)
     sources = [here, here.with_name("constants.py"), here.parents[1] / "kv_layout.py"]
+    sources += [here.with_name("block_layout.py"), here.parents[1] / "quantized.py"]
     sources += sorted(here.parent.glob("kernels/*.py"))
     tools = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     facts = ([path.read_bytes() for path in sources], tools, _host())

@@ -8,7 +8,7 @@ import numpy as np
 
 from ekiden.backends.cpu import constants, memory
 from ekiden.backends.cpu.batch import CpuInputBatch, CpuKVPool, locate
-from ekiden.backends.cpu.constants import LANES, SPAN, TASK_ROWS, TILE_ROWS
+from ekiden.backends.cpu.constants import LANES, SPAN, STRIP, TASK_ROWS, TILE_ROWS
 from ekiden.backends.cpu.formats.base import PackedLinear
 from ekiden.backends.cpu.graph import Argument, Buffer, Graph, Rows
 from ekiden.backends.interface import Array
@@ -16,13 +16,15 @@ from ekiden.backends.kv_layout import CONV_CHANNELS, cache_views
 from ekiden.backends.weights import Linear
 from ekiden.kv_cache.model_spec import LayerCache
 
+_GATES = {"silu": constants.TIMES_SILU, "gelu_tanh": constants.TIMES_GELU}
+
 
 class CpuOperations:
     def __init__(
         self,
         graph: Graph,
         batch: CpuInputBatch,
-        layers: Mapping[str, PackedLinear],
+        layers: Mapping[str, Sequence[PackedLinear]],
         pools: Sequence[CpuKVPool],
     ) -> None:
         self._graph, self._batch, self._layers = graph, batch, layers
@@ -30,7 +32,7 @@ class CpuOperations:
         self._cos_sin: dict[bytes, Buffer] = {}
 
     def embed(self, table: Linear, scale: float) -> Buffer:
-        packed = self._layers[table.name]
+        (packed,) = self._layers[table.name]
         if packed.linear.shard is not None:
             raise ValueError(f"the embedding table {table.name} is sharded")
         out = self._graph.buffer(self._batch.rows, table.in_features)
@@ -47,8 +49,18 @@ class CpuOperations:
     def linear(self, x: Buffer, linear: Linear) -> Buffer:
         if x.width != linear.in_features:  # kernels check no bounds
             raise ValueError(f"{linear.name} takes {linear.in_features} inputs, not {x.width}")
-        packed = self._layers[linear.name]
-        return packed.format.matmul(self._graph, x, packed)
+        layers = self._layers[linear.name]
+        widths = [layer.linear.out_features for layer in layers]
+        # A product writes whole strips, so it may overrun into the next one's columns.
+        spare = STRIP if len(layers) > 1 else 0
+        joined = self._graph.buffer(x.rows, sum(widths) + spare)
+        outs = self.split(joined, *widths)
+        for layer, out in zip(layers, outs, strict=True):
+            layer.format.matmul(self._graph, x, layer, out)
+        if linear.activation and len(layers) > 1:
+            gate, up = outs
+            return self._elementwise(_GATES[linear.activation], up, gate)
+        return self.split(joined, sum(widths))[0]
 
     def fused_moe(
         self,

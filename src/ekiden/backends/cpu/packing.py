@@ -6,17 +6,19 @@ The file holds the packed matrices, then a checksum.
 import hashlib
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ekiden.backends.cpu import memory
 from ekiden.backends.cpu.constants import LANES, STRIP, round_up
-from ekiden.backends.cpu.formats import FORMATS
+from ekiden.backends.cpu.formats import format_of
 from ekiden.backends.cpu.formats.base import PackedLinear
+from ekiden.backends.cpu.formats.mixed import uniform_layers
 from ekiden.backends.disk_cache import DiskCache
 from ekiden.backends.interface import Array
-from ekiden.backends.weights import Linear, slice_rows
+from ekiden.backends.weights import Linear, Weight, slice_rows
 
 _DISK_CACHE = DiskCache("weights-v1", max_entries=64, max_bytes=32 * 2**30)
 _PIECE_BYTES = 2**22  # of a matrix held at once while packing
@@ -24,11 +26,14 @@ _PAGE_BYTES = 2**21  # whole, aligned writes let the system cache the file in hu
 _CHECKSUM_BYTES = 32
 
 
-def load(linears: Sequence[Linear], identity: str) -> tuple[Array, dict[str, PackedLinear]]:
-    """Return the memory that holds the weights, which the caller must keep, and each layer."""
-    layers = {linear.name: _describe(linear) for linear in linears}
+def load(linears: Sequence[Linear], identity: str) -> tuple[Array, dict[str, list[PackedLinear]]]:
+    """Return the memory that holds the weights, which the caller must keep, and each layer.
+
+    A layer is packed as several if its parts differ in format.
+    """
+    layers = {linear.name: list(map(_describe, uniform_layers(linear))) for linear in linears}
     sharing: dict[tuple[object, ...], list[PackedLinear]] = {}
-    for layer in layers.values():
+    for layer in chain.from_iterable(layers.values()):
         sharing.setdefault(layer.linear.storage_key(), []).append(layer)
     distinct = [same[0] for same in sharing.values()]
     size = sum(layer.size_bytes for layer in distinct)
@@ -57,26 +62,24 @@ def load(linears: Sequence[Linear], identity: str) -> tuple[Array, dict[str, Pac
 def _describe(linear: Linear) -> PackedLinear:
     if (bias := linear.shard_bias()) is not None:
         bias = memory.floats(_interleave(*np.split(bias, 2)) if linear.activation else bias)
-    return PackedLinear(linear, FORMATS[linear.format or linear.stored_dtype], bias)
+    return PackedLinear(linear, format_of(linear), bias)
 
 
 def _pack(layer: PackedLinear) -> Iterator[bytes]:
     linear, format = layer.linear, layer.format
-    parts, width = linear.shard_parts(), linear.out_features
+    width = linear.out_features
 
-    def read(projection: int, start: int, stop: int) -> Array:
-        pieces = slice_rows(parts, projection * width + start, projection * width + stop)
-        return np.concatenate([format.read(piece) for piece in pieces])
+    def read(parts: Sequence[Weight], start: int, stop: int) -> Array:
+        return np.concatenate([format.read(piece) for piece in slice_rows(parts, start, stop)])
 
     step = round_up(_PIECE_BYTES // (4 * linear.in_features) + 1, STRIP)
-    for expert in range(linear.num_experts):
+    for parts in linear.expert_parts():
         for start in range(0, width, step):
             stop = min(start + step, width)
+            rows = read(parts, start, stop)
             if linear.activation:
-                rows = _interleave(read(2 * expert, start, stop), read(2 * expert + 1, start, stop))
-            else:
-                rows = read(expert, start, stop)
-            yield format.pack(_pad(rows, STRIP))
+                rows = _interleave(rows, read(parts, width + start, width + stop))
+            yield format.pack(_pad(rows, STRIP), linear.in_features)
 
 
 def _interleave(gate: Array, up: Array) -> Array:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ekiden.backends.interface import Array
-from ekiden.backends.weights import Linear
+from ekiden.backends.quantized import QuantizedWeight
+from ekiden.backends.weights import Linear, Weight
 
 _PIECE_VALUES = 2**24  # of a matrix held in host memory at once
 
@@ -53,7 +54,13 @@ class CudaWeights:
         matrix = torch.empty(shape, dtype=self.dtype, device=self._device)
         for part in parts:
             for start in range(0, part.shape[0], step):
-                bits = torch.from_numpy(part.rows(start, start + step).bits().view(np.uint8))
-                matrix[row : row + len(bits)] = bits.view(getattr(torch, part.dtype))
-                row += len(bits)
+                values = _values(part.rows(start, start + step))
+                matrix[row : row + len(values)] = values
+                row += len(values)
         return matrix
+
+
+def _values(weight: Weight) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return torch.from_numpy(weight.floats())
+    return torch.from_numpy(weight.bits().view(np.uint8)).view(getattr(torch, weight.dtype))

@@ -7,9 +7,12 @@ of a product. In a gated layer, a strip is a panel of the gate and a panel of th
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from ekiden.backends.cpu.constants import GATED_GELU, GATED_SILU, LANES, PLAIN, STRIP, TASK_ROWS
-from ekiden.backends.cpu.graph import Buffer, Graph
+from ekiden.backends.cpu.graph import Argument, Buffer, Graph
 from ekiden.backends.interface import Array
+from ekiden.backends.quantized import QuantizedWeight
 from ekiden.backends.weights import Linear, Weight
 
 _EPILOGUES = {None: PLAIN, "silu": GATED_SILU, "gelu_tanh": GATED_GELU}
@@ -25,10 +28,10 @@ class WeightFormat(Protocol):
     def read(self, weight: Weight) -> Array:
         """The rows as `pack` takes them. A row of zeros must stand for weights of zero."""
 
-    def pack(self, rows: Array) -> bytes:
-        """Turn a multiple of 16 rows into panels."""
+    def pack(self, rows: Array, in_features: int) -> bytes:
+        """Turn a multiple of 32 rows into strips."""
 
-    def matmul(self, graph: Graph, x: Buffer, layer: "PackedLinear") -> Buffer: ...
+    def matmul(self, graph: Graph, x: Buffer, layer: "PackedLinear", out: Buffer) -> None: ...
 
     def embed(
         self, graph: Graph, out: Buffer, tokens: Array, table: "PackedLinear", scale: float
@@ -52,21 +55,28 @@ class PackedLinear:
         panels = self.linear.num_experts * self.strips * 2
         return panels * self.format.panel_bytes(self.linear.in_features)
 
-    def record_matmul(self, graph: Graph, kernel: str, x: Buffer, length: int) -> Buffer:
-        """For a kernel with the arguments of `matmul.matmul`. A panel has `length` steps."""
-        out, epilogue = (
-            graph.buffer(x.rows, self.linear.out_features),
-            _EPILOGUES[self.linear.activation],
-        )
-        arguments = (out, x, x.rows.bands, self.address, self.bias, self.strips, length, epilogue)
+    def input_orders(self) -> Array | None:
+        """[experts, inputs], if any expert's weights were quantized in another order of inputs."""
+        firsts = [parts[0] for parts in self.linear.expert_parts()]
+        orders = [w.input_order() if isinstance(w, QuantizedWeight) else None for w in firsts]
+        if self.linear.format or all(order is None for order in orders):
+            return None
+        usual = np.arange(self.linear.in_features)
+        return np.array([usual if order is None else order for order in orders], np.int64)
+
+    def record_matmul(
+        self, graph: Graph, kernel: str, x: Buffer, out: Buffer, *rest: Argument
+    ) -> None:
+        """For a kernel whose arguments are those of `matmul.matmul`, up to `epilogue`."""
+        epilogue = _EPILOGUES[self.linear.activation]
+        arguments = (out, x, x.rows.bands, self.address, self.bias, self.strips, epilogue, *rest)
         band_count = x.rows.counts[1:]
         graph.record(kernel, band_count, *arguments, times=self.strips, format=self.format.name)
-        return out
 
     def record_embed(
-        self, graph: Graph, kernel: str, out: Buffer, tokens: Array, scale: float
+        self, graph: Graph, kernel: str, out: Buffer, tokens: Array, scale: float, *rest: Argument
     ) -> None:
-        """For a kernel with the arguments of `matmul.embed`."""
+        """For a kernel whose arguments start with those of `matmul.embed`."""
         counts = out.rows.counts
-        arguments = (counts, out, tokens, self.address, out.width, float(scale))
+        arguments = (counts, out, tokens, self.address, out.width, float(scale), *rest)
         graph.record(kernel, counts, *arguments, grain=TASK_ROWS, format=self.format.name)

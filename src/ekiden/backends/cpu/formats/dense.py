@@ -21,14 +21,13 @@ class Dense:
             raise ValueError(f"{weight.dtype} weights cannot be packed as {self.name}")
         return weight.bits()
 
-    def pack(self, rows: Array) -> bytes:
-        in_features = rows.shape[1]
+    def pack(self, rows: Array, in_features: int) -> bytes:
         if self.name == "bfloat16":  # outputs i and i + 8 share a word
             return rows.reshape(-1, 2, LANES // 2, in_features).transpose(0, 3, 2, 1).tobytes()
         return rows.reshape(-1, LANES, in_features).transpose(0, 2, 1).tobytes()
 
-    def matmul(self, graph: Graph, x: Buffer, layer: PackedLinear) -> Buffer:
-        return layer.record_matmul(graph, "matmul.matmul", x, layer.linear.in_features)
+    def matmul(self, graph: Graph, x: Buffer, layer: PackedLinear, out: Buffer) -> None:
+        layer.record_matmul(graph, "matmul.matmul", x, out, x.width)
 
     def embed(
         self, graph: Graph, out: Buffer, tokens: Array, table: PackedLinear, scale: float

@@ -22,7 +22,7 @@ class Int8:
         return weight.floats()
 
     @np.errstate(all="ignore")
-    def pack(self, rows: Array) -> bytes:
+    def pack(self, rows: Array, in_features: int) -> bytes:
         """Round to nearest, with each group's largest magnitude at 127."""
         panels = len(rows) // LANES
         values = np.pad(rows, ((0, 0), (0, -rows.shape[1] % GROUP))).reshape(
@@ -34,11 +34,11 @@ class Int8:
         parts = (scales.transpose(0, 2, 1), pairs.reshape(panels, -1, GROUP // 2 * LANES))
         return np.concatenate([part.copy().view(np.uint8) for part in parts], axis=-1).tobytes()
 
-    def matmul(self, graph: Graph, x: Buffer, layer: PackedLinear) -> Buffer:
+    def matmul(self, graph: Graph, x: Buffer, layer: PackedLinear, out: Buffer) -> None:
         groups = _groups(layer.linear.in_features)
         words = groups * (GROUP // 2 + 1)  # 16-bit activations, and a scale for each group
         quantized = graph.map_rows("int8.quantize_rows", x, words, x.width, groups)
-        return layer.record_matmul(graph, "int8.matmul", quantized, groups)
+        layer.record_matmul(graph, "int8.matmul", quantized, out, groups)
 
     def embed(
         self, graph: Graph, out: Buffer, tokens: Array, table: PackedLinear, scale: float

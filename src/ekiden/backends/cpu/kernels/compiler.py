@@ -7,16 +7,19 @@ from llvmlite import binding, ir
 from numba import njit, types
 
 from ekiden.backends.cpu.constants import ARGUMENTS
+from ekiden.backends.cpu.kernels import strip_kernels
+from ekiden.backends.cpu.kernels.dot_products import instructions_for
 from ekiden.backends.cpu.kernels.simd import I32, I64, OPTIONS, POINTERS, call
+from ekiden.backends.quantized import Scheme
 
 _POINTER = ir.IntType(8).as_pointer()
 
-# Numba links each function for itself too, though we never run that copy.
-binding.add_symbol("ekiden_relax", 1)
 
+def compile_kernel(name: str, format: str, symbol: str, machine: Any, features: str = "") -> bytes:
+    """`symbol` will be a C function of (record, first task, end task, scratch).
 
-def compile_kernel(name: str, format: str, symbol: str, machine: Any) -> bytes:
-    """`symbol` will be a C function of (record, first task, end task, scratch)."""
+    `features` are those that `machine` was made with.
+    """
     module_name, function_name = name.split(".")
     function = getattr(importlib.import_module(f"{__package__}.{module_name}"), function_name)
     hints = get_type_hints(function, include_extras=True)
@@ -31,6 +34,8 @@ def compile_kernel(name: str, format: str, symbol: str, machine: Any) -> bytes:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     body = compiled.overloads[signature].fndesc.mangled_name
     module.link_in(binding.parse_assembly(str(_entry(symbol, body, kinds[2:], machine))))
+    if module_name == "quantized" and format not in known:
+        module.link_in(_strip_kernels(Scheme.named(format), machine, features))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
@@ -40,6 +45,20 @@ def compile_kernel(name: str, format: str, symbol: str, machine: Any) -> bytes:
     options = binding.create_pipeline_tuning_options()
     passes.run(module, binding.create_pass_builder(machine, options))
     return bytes(machine.emit_object(module))
+
+
+def _strip_kernels(scheme: Scheme, machine: Any, features: str) -> Any:
+    """Numba cannot compile another processor's instructions, so these are optimised here."""
+    source = ir.Module()
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    strip_kernels.define(source, scheme, instructions_for(features))
+    module = binding.parse_assembly(str(source))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    options = binding.create_pipeline_tuning_options()
+    passes.run(module, binding.create_pass_builder(machine, options))
+    return module
 
 
 def _entry(symbol: str, body: str, kinds: list[Any], machine: Any) -> Any:

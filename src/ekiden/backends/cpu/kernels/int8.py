@@ -164,8 +164,8 @@ def matmul(
     weights: Floats,
     bias: Floats,
     strips: int,
-    groups: int,
     epilogue: int,
+    groups: int,
 ) -> None:
     """As `matmul.matmul`, for quantized rows."""
     band, strip = bands + task // strips * 3, task % strips

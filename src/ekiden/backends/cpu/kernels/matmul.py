@@ -68,8 +68,8 @@ def matmul(
     weights: Stored,
     bias: Floats,
     strips: int,
-    in_features: int,
     epilogue: int,
+    in_features: int,
 ) -> None:
     """One band of rows, given as (first row, rows, expert), times one strip of columns."""
     band, strip = bands + task // strips * 3, task % strips

@@ -6,7 +6,7 @@ from numba import float32, float64
 
 from ekiden.backends.cpu import constants
 from ekiden.backends.cpu.constants import LANES, TASK_ROWS
-from ekiden.backends.cpu.kernels.activations import sigmoid, softplus
+from ekiden.backends.cpu.kernels.activations import gelu_argument, sigmoid, softplus
 from ekiden.backends.cpu.kernels.simd import (
     Count,
     Floats,
@@ -78,6 +78,8 @@ def elementwise(
                 a = fma(b, first, a)
             elif operation == constants.TIMES_SILU:
                 a = a * b * sigmoid(b)
+            elif operation == constants.TIMES_GELU:
+                a = a * b * sigmoid(gelu_argument(b))
             elif operation == constants.TIMES_SIGMOID:
                 a = a * sigmoid(b)
             elif operation == constants.SCALE:

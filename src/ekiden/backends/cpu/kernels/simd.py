@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -18,11 +18,12 @@ Stored: TypeAlias = Annotated[Any, "stored"]  # in the format that the kernel is
 Count: TypeAlias = Annotated[int, "count"]  # passed by address, since it changes with each pass
 Vector: TypeAlias = Any
 
-# Numba has no 16-bit floats, so two integer types stand for them.
+# Numba has no 8- or 16-bit floats, so integer types stand for them.
 POINTERS = {
     "float32": types.CPointer(types.float32),
     "float16": types.CPointer(types.uint16),
     "bfloat16": types.CPointer(types.int16),
+    "float8": types.CPointer(types.uint8),
     "int64": types.CPointer(types.int64),
 }
 OPTIONS = {
@@ -35,6 +36,7 @@ OPTIONS = {
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
 WORDS = ir.VectorType(I32, LANES)
 FLOAT16_MAX = 65504.0
 
@@ -112,15 +114,22 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+def external(name: str, arity: int) -> Any:
+    """A function of integers that the compiler defines for each processor, and links in."""
+    binding.add_symbol(name, 1)  # Numba links each function for itself too, but we never run that
+    emit = primitive(types.void, *[types.int64] * arity)
+    return emit(lambda builder, *arguments: call(builder, name, ir.VoidType(), *arguments))
+
+
 def indices(values: Any) -> Any:
     values = list(values)
     return ir.Constant(ir.VectorType(I32, len(values)), values)
 
 
-def broadcast(builder: Any, scalar: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+def broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), None)
     first = builder.insert_element(empty, scalar, I32(0))
-    return builder.shuffle_vector(first, first, indices([0] * LANES))
+    return builder.shuffle_vector(first, first, indices([0] * lanes))
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -135,6 +144,10 @@ def emit_load(builder: Any, pointer: Any, format: str) -> Any:
         return read(FLOATS)
     if format == "float16":
         return builder.fpext(read(HALVES), FLOATS)
+    if format == "float8":  # E4M3's bits, placed in a float16, are a 256th of its value
+        wide = builder.sext(read(ir.VectorType(ir.IntType(8), LANES)), SHORTS)
+        bits = builder.and_(builder.shl(wide, SHORTS(7)), SHORTS(0xBFFF))
+        return builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
     # Lanes i and i + 8 share a word, so one shift and one mask widen all sixteen.
     pairs = read(ir.VectorType(I32, LANES // 2))
     low = builder.shl(pairs, ir.Constant(pairs.type, 16))
@@ -206,10 +219,13 @@ def power_of_two(builder: Any, biased: Any) -> Any:
     return builder.bitcast(shifted, FLOATS)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
 @primitive(types.void, types.int64)
 def prefetch(builder: Any, at: Any) -> None:
-    pointer = builder.inttoptr(at, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    emit_prefetch(builder, builder.inttoptr(at, ir.IntType(8).as_pointer()))
 
 
 def _define_operators() -> None:

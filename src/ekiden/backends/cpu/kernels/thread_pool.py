@@ -30,6 +30,7 @@ from ekiden.backends.cpu.kernels.simd import (
     address,
     as_ints,
     call,
+    external,
     inline,
     primitive,
 )
@@ -46,7 +47,7 @@ _atomic_add = primitive(types.int64, None, types.int64)(
 _compare_and_swap = primitive(types.boolean, None, types.int64, types.int64)(
     lambda b, word, old, new: b.extract_value(b.cmpxchg(word, old, new, "acq_rel", "acquire"), 1)
 )
-_relax = primitive(types.void)(lambda b: call(b, "ekiden_relax", ir.VoidType()))
+_relax = external("ekiden_relax", 0)
 _yield = primitive(types.void)(lambda b: call(b, "sched_yield", I32))
 _read = primitive(types.int64, types.int32, None, types.int64)(
     lambda b, *arguments: call(b, "read", I64, *arguments)

@@ -1,0 +1,24 @@
+"""Which weight format `--quantization` gives each layer."""
+
+from dataclasses import replace
+
+from ekiden.backends.quantized import QuantizedWeight
+from ekiden.backends.weights import Linear
+from ekiden.errors import EkidenError
+from ekiden.models.model import Model
+
+
+def is_quantized(model: Model) -> bool:
+    return any(isinstance(part, QuantizedWeight) for each in model.linears for part in each.parts)
+
+
+def with_formats(model: Model, quantization: str | None) -> list[Linear]:
+    if quantization and is_quantized(model):
+        raise EkidenError("This checkpoint is quantized already: drop --quantization.")
+
+    def format_for(linear: Linear) -> str | None:
+        # Errors in these cost the most accuracy, and they are a small share of the weights.
+        is_sensitive = linear.layer is None or linear.name.endswith("router")
+        return "int8_blocks" if quantization == "int4" and is_sensitive else quantization
+
+    return [replace(linear, format=format_for(linear)) for linear in model.linears]
