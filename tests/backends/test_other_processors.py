@@ -9,6 +9,7 @@ import pytest
 from llvmlite import binding
 
 from ekiden.backends.cpu.kernels.compiler import compile_kernel
+from ekiden.backends.quantized import MXFP4
 from tests.support import other_processor
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,8 @@ KERNELS = [
     ("matmul.matmul", "bfloat16"),
     ("int8.matmul", "int8"),
     ("int8.quantize_rows", "float32"),
+    ("fp8.matmul", "float8"),
+    ("quantized.quantize_rows", "float32"),
     ("attention.write_kv", "float16"),
     ("recurrent.causal_conv1d", "float32"),
     ("rowwise.rms_norm", "float32"),
@@ -54,3 +57,33 @@ def test_products_use_512_bit_arithmetic_under_avx512(kernel, format):
 def test_another_vector_width_and_tile_shape_give_the_same_bits():
     theirs = subprocess.check_output([sys.executable, "-m", other_processor.__name__], text=True)
     assert theirs.split() == other_processor.digests()
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instruction"),
+    [
+        ("aarch64-linux-gnu", "+dotprod", r"sdot\s"),
+        ("x86_64-linux-gnu", "+avx2,+fma,+f16c", r"vpmaddubsw\s.*%ymm"),
+        ("x86_64-linux-gnu", "+avx2,+fma,+f16c,+avxvnni", r"vpdpbusd\s.*%ymm"),
+        ("x86_64-linux-gnu", "+avx512bw,+avx512vl,+avx512vnni", r"vpdpbusd\s.*%zmm"),
+    ],
+)
+def test_quantized_products_use_each_processors_dot_product(triple, features, instruction):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features, jit=True)
+    machine.emit_object = lambda module: machine.emit_assembly(module).encode()
+    assembly = compile_kernel("quantized.matmul", MXFP4.name, "entry", machine, features)
+    assert re.search(instruction, assembly.decode())
+
+
+OTHER_X86 = [("haswell", ""), ("haswell", "+avx2")]
+if binding.get_host_cpu_features().get("avxvnni"):
+    OTHER_X86.append(("haswell", "+avx2,+avxvnni"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for other x86 processors")
+@pytest.mark.parametrize("processor", OTHER_X86, ids="".join)
+def test_every_dot_product_instruction_gives_the_same_bits(processor):
+    command = [sys.executable, "-m", other_processor.__name__, *processor]
+    assert subprocess.check_output(command, text=True).split() == other_processor.scheme_digests()

@@ -1,5 +1,7 @@
 """Sizes and codes on which the kernels and the code that calls them must agree."""
 
+from typing import Final
+
 from ekiden.backends import kv_layout
 
 # Floats in a vector, on every processor: LLVM splits it to fit the registers.
@@ -16,7 +18,7 @@ SPAN = 256  # positions whose attention scores are held at once
 WHOLE = -1  # in place of a span: all of them
 
 # Products with 8-bit activations.
-CHUNK = 32  # inputs that share an activation scale
+CHUNK: Final = 32  # inputs that share an activation scale
 # The words that follow a chunk's activations: their scale, minus their scaled sum, and for each
 # group, minus its integer sum times the code that stands for zero.
 CHUNK_SCALE, CHUNK_SUM, CHUNK_BIASES, CHUNK_WORDS = 8, 9, 10, 12
