@@ -2,16 +2,19 @@
 
 python -m benchmarks.llama_server path/to/llama-server model-f16.gguf
 python -m benchmarks.llama_server path/to/llama-server model-q8_0.gguf --quantization int8
+python -m benchmarks.llama_server path/to/llama-server q4_k_m.gguf --model q4_k_m.gguf
 
 Flags that are not listed here go to `ekiden serve`.
 """
 
 import argparse
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 
 from ekiden.bench.client import BenchClient
 from ekiden.bench.report import as_table, measure
@@ -53,6 +56,12 @@ def llama_server(program: str, gguf: str, threads: int, slots: int, context: int
             process.kill()
 
 
+def memory_mib(pid: int) -> float:
+    """The proportional set size of a process and its descendants."""
+    root = psutil.Process(pid)
+    return sum(p.memory_full_info().pss for p in (root, *root.children(recursive=True))) / 2**20
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("program")
@@ -64,12 +73,17 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     # Greedy answers to random prompts repeat themselves, so speculation would flatter the kernels.
     flags = ["--no-enable-speculation", "--device", "cpu", "--threads", arguments.threads, *flags]
+    program = os.path.realpath(arguments.program)
     with Server(*flags, model=arguments.model) as ours:
         print(f"A is Ekiden, B is llama-server. Medians of {arguments.turns} turns.")
+        with llama_server(program, arguments.gguf, arguments.threads, 1, 256) as theirs:
+            for url in (ours.url, theirs):
+                BenchClient(url, None, None, VOCAB_SIZE).complete(32, 8)
+            (peer,) = (p for p in psutil.Process().children() if p.exe() == program)
+            sizes = (f"{memory_mib(pid):,.0f}" for pid in (ours.process.pid, peer.pid))
+            print("Memory after one short request, with the least KV cache, MiB:", *sizes)
         for name in arguments.workload or ["decode", "prefill", "batch", "long"]:
-            with llama_server(
-                arguments.program, arguments.gguf, arguments.threads, *SIZES[name]
-            ) as theirs:
+            with llama_server(program, arguments.gguf, arguments.threads, *SIZES[name]) as theirs:
                 clients = [BenchClient(url, None, None, VOCAB_SIZE) for url in (ours.url, theirs)]
                 report = measure(clients, {name: WORKLOADS[name]}, arguments.turns, lambda _: None)
             print(*as_table(report).splitlines()[4:], sep="\n", flush=True)

@@ -1,64 +1,87 @@
-"""Compare int8's perplexity with the checkpoint's own: python benchmarks/perplexity.py [MODEL]"""
+"""The perplexity of models on one text, scored as llama-perplexity scores it.
+
+python -m benchmarks.perplexity MODEL --quantization none int8 int4
+python -m benchmarks.perplexity q4_k_m.gguf q4_0.gguf --llama-perplexity path/to/llama-perplexity
+
+The text is cut into windows of 512 tokens, and the second half of each is scored.
+"""
 
 import argparse
 import hashlib
 import math
+import re
 import statistics
+import subprocess
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from tokenizers import Tokenizer
+from ekiden.models.loader.files import text_folder
 
-from ekiden.config.options import DEFAULT_MODEL, Options, make_options
+from ekiden.cluster.resources import usable_cores
+from ekiden.config.options import DEFAULT_MODEL, make_options
 from ekiden.engine.model_runner import ModelRunner
+from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.kv_cache.layout import Kind
 from ekiden.models.loader.hub import fetch
 from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, PromptLogprobs, SequenceChunk
-from ekiden.protocol.requests import Logprob
 
-WINDOW = 512  # tokens scored together, with no context from before
+WINDOW = 512
+FIRST_SCORED = WINDOW // 2
 
 
-def prompt_logprobs(folder: Path, options: Options, windows: list[list[int]]) -> list[Logprob]:
-    runner = ModelRunner(folder, options.model, options.cache.block_size)
+def ours(model: Path, quantization: str | None, text: str, windows: int) -> float:
+    with text_folder(model) as folder:
+        tokens = Tokenizer(folder).encode(text)
+    if len(tokens) < windows * WINDOW:
+        raise SystemExit(f"The text has only {len(tokens):,} tokens.")
+    options = make_options(threads=usable_cores(), quantization=quantization)
+    runner = ModelRunner(model, options.model, options.cache.block_size)
     layout = runner.spec.layout
     blocks = [1 if g.kind is Kind.STATE else layout.blocks_for(WINDOW) for g in layout.groups]
     runner.allocate(blocks)
     tables = tuple(BlockTable(0, tuple(range(count))) for count in blocks)
-    chunks = (
-        SequenceChunk(tuple(w[:-1]), 0, tables, prompt_logprobs=PromptLogprobs(0, tuple(w[1:]), 1))
-        for w in windows
-    )
-    return [
-        each for chunk in chunks for each in runner.run(ForwardBatch((chunk,)))[0].prompt_logprobs
-    ]
+    values = []
+    for start in range(0, windows * WINDOW, WINDOW):
+        window = tuple(tokens[start : start + WINDOW])
+        wanted = PromptLogprobs(FIRST_SCORED, window[FIRST_SCORED + 1 :], 0)
+        chunk = SequenceChunk(window[:-1], 0, tables, prompt_logprobs=wanted)
+        values += [each.value for each in runner.run(ForwardBatch((chunk,)))[0].prompt_logprobs]
+    return math.exp(-statistics.mean(values))
+
+
+def theirs(program: str, model: Path, text: str, windows: int) -> float:
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(text)
+        file.flush()
+        flags = {"-m": model, "-f": file.name, "-c": WINDOW, "--chunks": windows}
+        words = [str(word) for pair in flags.items() for word in pair]
+        command = [program, "--offline", "--no-escape", "-t", str(usable_cores()), *words]
+        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--text", type=Path, help="default: the language reference in pydoc")
-    parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
-    arguments = parser.parse_args()
-    folder = fetch(arguments.model)
-    text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    step = max(len(tokens) // arguments.windows, WINDOW + 1)
-    windows = [tokens[at : at + WINDOW + 1] for at in range(0, len(tokens) - WINDOW, step)]
-    if not windows:
-        parser.error(f"the text needs more than {WINDOW} tokens")
-
-    plain, rounded = (
-        prompt_logprobs(
-            folder, make_options(threads=2, quantization=kind), windows[: arguments.windows]
-        )
-        for kind in (None, "int8")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    before, after = (math.exp(-statistics.mean(s.value for s in run)) for run in (plain, rounded))
-    same = statistics.mean(a.top[0][0] == b.top[0][0] for a, b in zip(plain, rounded, strict=True))
-    print(f"{len(plain):,} tokens of text {hashlib.sha256(text.encode()).hexdigest()[:12]}")
-    print(f"perplexity {before:.3f}, and {after:.3f} with int8: {after / before - 1:+.2%}")
-    print(f"the likeliest token is the same at {same:.1%} of positions")
+    parser.add_argument("model", nargs="*", default=[DEFAULT_MODEL])
+    parser.add_argument("--quantization", nargs="+", default=["none"])
+    parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="to score GGUF files too")
+    parser.add_argument("--text", type=Path, help="default: the language reference in pydoc")
+    parser.add_argument("--windows", type=int, default=16)
+    arguments = parser.parse_args()
+    text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
+    digest, windows = hashlib.sha256(text.encode()).hexdigest()[:12], arguments.windows
+    print(f"{windows} windows of text {digest}")
+    for name in arguments.model:
+        for kind in arguments.quantization:
+            found = ours(fetch(name), None if kind == "none" else kind, text, windows)
+            line = f"{name}, quantization {kind}: {found:.4f}"
+            if arguments.llama_perplexity:
+                peer = theirs(arguments.llama_perplexity, fetch(name), text, windows)
+                line += f", llama.cpp {peer:.4f}, {found / peer - 1:+.2%}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

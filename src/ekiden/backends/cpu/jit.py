@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__
 
 from ekiden.backends.disk_cache import DiskCache
 from ekiden.errors import EkidenError
@@ -56,6 +57,8 @@ def _version() -> str:
 
 def _host() -> tuple[str, str, str]:
     triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
+    if __cpu_features__.get("ASIMDDP"):  # LLVM does not report Arm's dot products
+        features["dotprod"] = True
     missing = [name for name in ("avx2", "fma", "f16c") if not features.get(name)]
     if triple.startswith("x86") and missing:
         raise EkidenError(
