@@ -14,6 +14,7 @@ from ekiden.frontend.input_processor import InputProcessor
 from ekiden.frontend.output_processor import OutputProcessor
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.frontend.validation import convert
+from ekiden.models.loader.files import tokenizer_json
 from ekiden.protocol.events import ComputeMask
 from ekiden.protocol.requests import Output
 from ekiden.structured_output.bitmask import GrammarBitmasks
@@ -30,7 +31,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"schema": NAMED}}
 class Writer:
     def __init__(self, folder):
         self.tokenizer = Tokenizer(folder)
-        self.masks = GrammarBitmasks(folder, VOCAB_SIZE, kept_sequences=1)
+        self.masks = GrammarBitmasks(lambda: tokenizer_json(folder), VOCAB_SIZE, kept_sequences=1)
         self.serial = 0
 
     def process(self, **fields):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 EXAMPLES = """examples:
   ekiden serve                               the default model, on one engine
   ekiden serve ./my-model --port 9000        a checkpoint in a folder
+  ekiden serve owner/name-GGUF:Q4_K_M        one GGUF file from the hub
   ekiden serve --prefill 1 --decode 1        long prompts no longer stall running answers
   ekiden serve --workers 2 --target-ttft-ms 3000 --target-itl-ms 150
                                              roles and steps are chosen to meet these targets
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})",
+        help=f"a Hugging Face id, a folder or a GGUF file (default: {DEFAULT_MODEL})",
     )
     add_flags(parser, FIELDS)
 

@@ -13,6 +13,7 @@ from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.kv_transfer import registry
 from ekiden.kv_transfer.stores import urls
+from ekiden.models.loader.files import text_folder, warn_if_widened
 from ekiden.models.loader.hub import fetch
 from ekiden.speech.deployment import plan_stage, reserve_stage_cores, run_speech
 from ekiden.speech.messages import StageSetup
@@ -29,11 +30,14 @@ def prepare(options: Options) -> AbstractAsyncContextManager[AsyncLLM]:
     registry.check(options.transfer.connector, options.transfer.kv_store)
     options = choose_device(options)  # before a download that could be for nothing
     stage = plan_stage(options, usable_cores())
-    folder = fetch(options.model.model)
+    model = fetch(options.model.model)
+    warn_if_widened(model)
+    with text_folder(model) as folder:
+        tokenizer = Tokenizer(folder)
     # A user's --threads is a limit, so then no engine borrows a core.
     shared = None if options.model.threads else usable_cores() - (stage.threads if stage else 0)
     workers = local.deploy(
-        reserve_stage_cores(options, stage, usable_cores()), folder, Tokenizer(folder), shared
+        reserve_stage_cores(options, stage, usable_cores()), model, tokenizer, shared
     )
     return _with_speech(workers, stage, options)
 

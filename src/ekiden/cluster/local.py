@@ -23,14 +23,14 @@ SAVE_SECONDS = 3.0  # a little over what an engine allows itself for its pending
 
 @asynccontextmanager
 async def deploy(
-    options: Options, folder: Path, tokenizer: Tokenizer, shared_cores: int | None = None
+    options: Options, model: Path, tokenizer: Tokenizer, shared_cores: int | None = None
 ) -> AsyncIterator[AsyncLLM]:
     """Start the engines, yield once all are healthy, and stop them all on the way out.
 
     Engines on the CPU lend each other those of the `shared_cores` that they are not using.
     """
     key, count = cluster_key(), options.cluster.num_engines
-    resolved = resolve(options.for_engine(), folder, count)
+    resolved = resolve(options.for_engine(), model, count)
     workers, gpus = plan_workers(resolved), assign_gpus(resolved, count)
     name = options.model.served_model_name or options.model.model
     may_lend = count > 1 and resolved.model.device == "cpu" and sys.platform == "linux"
@@ -43,7 +43,7 @@ async def deploy(
             sharing = None
             if shared_cores and counters is not None:
                 sharing = CoreSharing(counters, index, count, shared_cores)
-            launch = Launch(worker.name, str(folder), worker.options, key, *gpus[index], sharing)
+            launch = Launch(worker.name, str(model), worker.options, key, *gpus[index], sharing)
             engines[worker] = LocalEngine(launch)
         try:
             async with supervise(engines, options, key) as engine_client:

@@ -12,6 +12,7 @@ import psutil
 from ekiden.backends.cuda import gpus
 from ekiden.config.options import EngineOptions
 from ekiden.errors import EkidenError
+from ekiden.models.loader.files import weight_bytes
 
 OptionsT = TypeVar("OptionsT", bound=EngineOptions)
 
@@ -23,13 +24,13 @@ _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 log = logging.getLogger(__name__)
 
 
-def resolve(options: EngineOptions, folder: Path, engines: int) -> EngineOptions:
+def resolve(options: EngineOptions, model: Path, engines: int) -> EngineOptions:
     """Fill in the device, threads and KV cache size of each engine, unless the user set them."""
     options = choose_device(options)
     options = options.updated(threads=options.model.threads or max(usable_cores() // engines, 1))
     if options.model.device == "cuda":  # the engine sizes its KV cache after a trial step
         return options
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
+    weights = weight_bytes(model)
     cache = max(int((free_memory() - weights) * CACHE_SHARE / engines), MIN_CACHE_BYTES)
     return options.updated(kv_cache_memory_bytes=options.cache.kv_cache_memory_bytes or cache)
 

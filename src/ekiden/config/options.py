@@ -51,7 +51,9 @@ def parse_size(text: str) -> int:
 
 
 class ModelOptions(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, meta("MODEL", "a Hugging Face id or a folder")] = DEFAULT_MODEL
+    model: Annotated[str, meta("MODEL", "a Hugging Face id, a folder or a GGUF file")] = (
+        DEFAULT_MODEL
+    )
     served_model_name: Annotated[
         str | None, meta("NAME", "the name that clients ask for (default: MODEL)")
     ] = None

@@ -16,7 +16,7 @@ class CoreSharing(Struct, frozen=True):
 
 class Launch(Struct, frozen=True):
     name: str
-    folder: str
+    folder: str  # or a GGUF file
     options: EngineOptions  # with the device, threads and host memory resolved
     cluster_key: bytes
     gpu: str | None = None  # otherwise the first that is visible

@@ -24,8 +24,9 @@ from ekiden.engine.timed_runner import TimedRunner
 from ekiden.ipc import addresses
 from ekiden.kv_cache.sizing import size_pools
 from ekiden.kv_transfer.dispatcher import TransferDispatcher
+from ekiden.models.loader.files import text_files, tokenizer_json
 from ekiden.protocol.events import Event, Shutdown
-from ekiden.protocol.messages import TEXT_FILES, ModelFiles
+from ekiden.protocol.messages import ModelFiles
 from ekiden.structured_output.mask_worker import MaskWorker
 
 # Beyond about this many tokens in a step, a row costs as much as an accepted draft token saves.
@@ -90,7 +91,8 @@ async def _serve(
         transfer_timeout_seconds=options.transfer.transfer_timeout_seconds,
     )
     core = EngineCore(config)
-    mask_worker = MaskWorker(Path(launch.folder), config.vocab_size, config.max_num_seqs, report)
+    read_tokenizer = partial(tokenizer_json, Path(launch.folder))
+    mask_worker = MaskWorker(read_tokenizer, config.vocab_size, config.max_num_seqs, report)
     executor = ThreadExecutor(timed.run, len(pool_blocks), report, report_failure, timed.set_busy)
     model_files = partial(_model_files, launch)
     engine: EngineLoop = EngineLoop(
@@ -107,8 +109,7 @@ async def _serve(
 
 
 def _model_files(launch: Launch) -> ModelFiles:
-    paths = (Path(launch.folder, name) for name in TEXT_FILES)
-    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    files = text_files(Path(launch.folder))
     return ModelFiles(launch.options.model.served_model_name or launch.options.model.model, files)
 
 

@@ -5,7 +5,13 @@ from dataclasses import replace
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Decoder, Module, layer_indices, pre_norm_decoder
-from ekiden.models.layers.mlp import GatedMLP, SparseMoE, require_silu, stacked_experts
+from ekiden.models.layers.mlp import (
+    GatedMLP,
+    SparseMoE,
+    require_silu,
+    separate_experts,
+    stacked_experts,
+)
 from ekiden.models.layers.recurrent import Mamba2Mixer, Mamba2Shape
 from ekiden.models.loader.config import HFConfig
 from ekiden.models.loader.scope import Scope
@@ -54,8 +60,12 @@ def _mamba_shape(config: HFConfig) -> Mamba2Shape:
 def _mlp(layer: Scope) -> Module:
     require_silu(layer)
     scope, width = layer / "shared_mlp", layer.config.size("shared_intermediate_size", 1024)
-    gate_up = scope.linear(layer.hidden, activation="silu", input_linear=2 * width)
-    shared = GatedMLP(gate_up, scope.linear(width, output_linear=layer.hidden))
+    if scope.has("gate_proj.weight"):  # a GGUF file holds gates and up projections apart
+        gate_up = scope.linear(layer.hidden, activation="silu", gate_proj=width, up_proj=width)
+        shared = GatedMLP(gate_up, scope.linear(width, down_proj=layer.hidden))
+    else:
+        gate_up = scope.linear(layer.hidden, activation="silu", input_linear=2 * width)
+        shared = GatedMLP(gate_up, scope.linear(width, output_linear=layer.hidden))
     count = layer.config.size("num_local_experts", 8, least=0)
     if count == 0:
         return shared
@@ -68,5 +78,8 @@ def _moe(scope: Scope, count: int) -> SparseMoE:
     if scope.has("router.weight"):
         names = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
     width = scope.config.size("intermediate_size")
-    experts = stacked_experts(scope, names[1], names[2], count, width)
+    if scope.has("experts.0.gate_proj.weight"):
+        experts = separate_experts(scope / "experts", count, width)
+    else:
+        experts = stacked_experts(scope, names[1], names[2], count, width)
     return SparseMoE(scope, names[0], experts, renormalize=True)

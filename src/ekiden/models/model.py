@@ -16,8 +16,8 @@ _DEFAULT_MODEL_LEN = 32768  # for a model with no positional limit
 class Model:
     """Always the whole model, whichever of its `linears` a device goes on to load."""
 
-    def __init__(self, folder: Path) -> None:
-        self.checkpoint = Checkpoint(folder)
+    def __init__(self, path: Path) -> None:
+        self.checkpoint = _open_checkpoint(path)
         root = Scope(self.checkpoint)
         self.decoder = build_decoder(root)
         self.linears = tuple(root.linears.values())
@@ -36,6 +36,14 @@ class Model:
             max_model_len=max_model_len,
             cache=plan_cache(self.caches, block_size, dtype),
         )
+
+
+def _open_checkpoint(path: Path) -> Checkpoint:
+    if not path.is_file():
+        return Checkpoint(path)
+    from ekiden.models.loader.gguf.checkpoint import GGUFCheckpoint  # only GGUF needs its package
+
+    return GGUFCheckpoint(path)
 
 
 def _model_len(limit: int | None, wanted: int | None) -> int:

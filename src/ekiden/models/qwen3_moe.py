@@ -4,7 +4,7 @@ from ekiden.models import qwen2
 from ekiden.models.layers import rope
 from ekiden.models.layers.attention import Attention, head_dim
 from ekiden.models.layers.decoder import Decoder, Module, pre_norm_decoder
-from ekiden.models.layers.mlp import Expert, SparseMoE, gated_mlp, stacked_experts
+from ekiden.models.layers.mlp import Expert, SparseMoE, gated_mlp, separate_experts, stacked_experts
 from ekiden.models.loader.scope import Scope
 
 
@@ -31,14 +31,7 @@ def build(root: Scope) -> Decoder:
 
 def _experts(scope: Scope, count: int) -> list[Expert]:
     """Published checkpoints hold each expert apart. transformers stacks them, and may save so."""
-    width, hidden = scope.config.size("moe_intermediate_size"), scope.hidden
+    width = scope.config.size("moe_intermediate_size")
     if scope.has("gate_up_proj"):
         return stacked_experts(scope, "gate_up_proj", "down_proj", count, width)
-    return [
-        (
-            scope.weight(f"{index}.gate_proj.weight", width, hidden),
-            scope.weight(f"{index}.up_proj.weight", width, hidden),
-            scope.weight(f"{index}.down_proj.weight", hidden, width),
-        )
-        for index in range(count)
-    ]
+    return separate_experts(scope, count, width)

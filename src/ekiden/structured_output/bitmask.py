@@ -8,7 +8,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -39,8 +38,10 @@ class _Start:
 class GrammarBitmasks:
     """Safe to call from many threads, with one call at a time for each sequence."""
 
-    def __init__(self, folder: Path, vocab_size: int, kept_sequences: int) -> None:
-        self._path = folder / "tokenizer.json"
+    def __init__(
+        self, read_tokenizer: Callable[[], str], vocab_size: int, kept_sequences: int
+    ) -> None:
+        self._read_tokenizer = read_tokenizer  # returns the text of tokenizer.json
         self._vocab_size = vocab_size
         self._kept_sequences = kept_sequences
         self._lock = threading.Lock()
@@ -80,4 +81,4 @@ class GrammarBitmasks:
         return mask.to_bytes((self._vocab_size + 7) // 8, "little")
 
     def _load_tokenizer(self, ends: Tokens) -> LLTokenizer:
-        return LLTokenizer(self._path.read_text(encoding="utf-8-sig"), eos_token=list(ends))
+        return LLTokenizer(self._read_tokenizer(), eos_token=list(ends))

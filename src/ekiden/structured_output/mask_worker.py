@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ekiden.errors import InvalidRequestError
@@ -20,9 +19,13 @@ class MaskWorker:
     """Until the first grammar comes, it starts no thread and loads nothing."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, max_num_seqs: int, report: Callable[[MaskReady], None]
+        self,
+        read_tokenizer: Callable[[], str],
+        vocab_size: int,
+        max_num_seqs: int,
+        report: Callable[[MaskReady], None],
     ) -> None:
-        self._settings = (folder, vocab_size, 2 * max_num_seqs)
+        self._settings = (read_tokenizer, vocab_size, 2 * max_num_seqs)
         self._report = report
         # A thread is made only when all are busy, so a slow grammar holds up no other.
         self._threads = ThreadPoolExecutor(max_num_seqs, "grammar")

@@ -65,15 +65,17 @@ def _prepare_launch(encoded: bytes) -> "Launch":
     from ekiden.cluster.resources import resolve
     from ekiden.engine.launch import Launch
     from ekiden.kv_transfer import registry
+    from ekiden.models.loader.files import warn_if_widened
     from ekiden.models.loader.hub import fetch
 
     setup = msgspec.json.decode(encoded, type=ActorSetup)
     here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
     registry.check(setup.options.transfer.connector, setup.options.transfer.kv_store)
-    folder = fetch(setup.model)
+    model = fetch(setup.model)
+    warn_if_widened(model)
     # Share the node with as many engines as Ray could put here, so that a late one has room too.
-    options = resolve(setup.options, folder, max(setup.resources.count_in(node["Resources"]), 1))
+    options = resolve(setup.options, model, max(setup.resources.count_in(node["Resources"]), 1))
     threads = min(options.model.threads or 1, setup.resources.cpus)
     options = options.updated(host=node["NodeManagerAddress"], threads=threads)
-    return Launch(setup.name, str(folder), options, setup.cluster_key)
+    return Launch(setup.name, str(model), options, setup.cluster_key)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from os.path import abspath, expanduser, isdir
+from os.path import abspath, exists, expanduser
 
 from ekiden.backends.cuda import gpus
 from ekiden.cluster.ray.messages import (
@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def deploy(options: Options) -> AsyncIterator[AsyncLLM]:
     """Place the workers, yield once all are healthy, and leave no actor behind."""
-    address, folder = options.cluster.ray_address, expanduser(options.model.model)
+    address, path = options.cluster.ray_address, expanduser(options.model.model)
     assert address is not None
     key, workers = cluster_key(), plan_workers(options.for_engine())
-    model = abspath(folder) if isdir(folder) else options.model.model
+    model = abspath(path) if exists(path) else options.model.model
     driver = _DriverClient(DriverSetup(address, model, {w.name: w.options for w in workers}, key))
     engines = {worker: _RayEngine(worker.name, driver) for worker in workers}
     try:

@@ -10,7 +10,7 @@ class DriverSetup(Struct, frozen=True, tag=True):
     """The first message to the driver. Answered by `Joined`."""
 
     address: str
-    model: str  # a hub id, or a folder that each node has
+    model: str  # a hub id, or a folder or GGUF file that each node has
     workers: dict[str, EngineOptions]
     cluster_key: bytes
 

@@ -47,6 +47,17 @@ def stacked_experts(scope: Scope, first: str, second: str, count: int, width: in
     return [(both.rows(0, width), both.rows(width, 2 * width), down) for both, down in pairs]
 
 
+def separate_experts(scope: Scope, count: int, width: int) -> list[Expert]:
+    return [
+        (
+            scope.weight(f"{index}.gate_proj.weight", width, scope.hidden),
+            scope.weight(f"{index}.up_proj.weight", width, scope.hidden),
+            scope.weight(f"{index}.down_proj.weight", scope.hidden, width),
+        )
+        for index in range(count)
+    ]
+
+
 class SparseMoE:
     def __init__(
         self, scope: Scope, router: str, experts: Sequence[Expert], renormalize: bool

@@ -42,6 +42,11 @@ def frequencies(
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     periods = rope.number("rope_theta", 10000.0) ** exponents.astype(np.float64)
     base: Array = 1 / periods.astype(np.float32)
+    if rope.has("frequency_factors"):  # a GGUF file holds Llama 3's scaling in this form
+        factors = rope.sequence("frequency_factors", [])
+        if len(factors) != len(base) or not all(type(f) is float and f > 0 for f in factors):
+            rope.reject("frequency_factors", f"{len(base)} positive numbers")
+        base = base / np.array(factors, np.float32)
     if kind == "linear":
         return base / rope.number("factor")
     return _llama3(rope, base) if kind == "llama3" else base

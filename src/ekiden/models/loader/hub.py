@@ -1,30 +1,51 @@
-"""Find a checkpoint: a folder as it is, or a hub repository in the local cache."""
+"""Find a checkpoint: a folder or GGUF file as it is, or a hub repository in the local cache."""
 
+import glob
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ekiden.errors import EkidenError
+from ekiden.models.loader.gguf import parts, selection
 from ekiden.protocol.messages import TEXT_FILES
 
 _INDEX = "model.safetensors.index.json"
 _FILES = [*TEXT_FILES, "model*.safetensors", _INDEX]
+_NAME = r"\w[\w.-]*"
 
 
 def fetch(model: str) -> Path:
-    """Return the checkpoint's folder. A model that is already cached needs no network."""
+    """Return the checkpoint's folder, or its first GGUF file. A cached model needs no network."""
     path = Path(os.path.expanduser(model))
     try:
         if model and path.is_dir():
+            _refuse_folder_of_gguf(path)
             return path
         if path.is_file():
-            raise EkidenError(f"{model} is a file. Give the folder that holds config.json.")
+            return parts.find_parts(path)[0]
     except OSError as error:
         raise EkidenError(f"Cannot open {model}: {error.strerror}.") from None
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    if match := re.fullmatch(rf"({_NAME}/{_NAME}):(.+)", model):
+        return _cached_gguf(match[1], match[2]) or _download_gguf(match[1], match[2])
+    if model.endswith(".gguf"):
+        raise EkidenError(f"There is no file {model!r}. For the hub, give owner/name:Q4_K_M.")
+    if not re.fullmatch(rf"{_NAME}(/{_NAME})?", model):
         raise EkidenError(f"There is no folder {model!r}, and it is not a hub id like owner/name.")
     return _cached(model) or _download(model)
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return (folder / "model.safetensors").exists() or (folder / _INDEX).exists()
+
+
+def _refuse_folder_of_gguf(folder: Path) -> None:
+    if _has_safetensors(folder):
+        return
+    if found := selection.models_in(path.name for path in folder.glob("*.gguf")):
+        raise EkidenError(f"{folder} is a folder. Give one of its GGUF files: {', '.join(found)}.")
 
 
 def _cached(model: str) -> Path | None:
@@ -44,10 +65,59 @@ def _cached(model: str) -> Path | None:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(model):
+        folder = Path(snapshot_download(model, allow_patterns=_FILES))
+    tags = []
+    if not _has_safetensors(folder):
+        with suppress(EkidenError):  # offline, the loader says what the folder lacks
+            tags = selection.tags(_list_gguf(model))
+    if tags:
+        raise EkidenError(
+            f"{model} holds GGUF files. Choose one, as in {model}:{tags[0]}. "
+            f"It has {', '.join(tags)}."
+        )
+    return folder
+
+
+def _cached_gguf(repository: str, tag: str) -> Path | None:
+    """Every snapshot counts, as downloading one file does not update the others."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(HF_HUB_CACHE, "models--" + repository.replace("/", "--"), "snapshots")
+    with suppress(OSError):
+        for folder in sorted(root.iterdir(), key=os.path.getmtime, reverse=True):
+            files = (path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf"))
+            found = selection.matching(selection.models_in(files), tag)
+            if len(found) == 1 and all((folder / n).exists() for n in parts.part_names(found[0])):
+                return folder / found[0]
+    return None
+
+
+def _download_gguf(repository: str, tag: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    first = selection.choose(repository, _list_gguf(repository), tag)
+    patterns = [glob.escape(name) for name in parts.part_names(first)]
+    with _hub_errors(repository):
+        folder = Path(snapshot_download(repository, allow_patterns=patterns))
+    return parts.find_parts(folder / first)[0]
+
+
+def _list_gguf(repository: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _hub_errors(repository):
+        return selection.models_in(list_repo_files(repository))
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_FILES))
+        yield
     except errors.GatedRepoError:
         raise EkidenError(
             f"{model} is gated. Accept its terms on the hub, then set HF_TOKEN to your token."

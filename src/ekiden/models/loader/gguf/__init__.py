@@ -1,0 +1,1 @@
+"""GGUF files, presented as checkpoints with Hugging Face's names, config and tokenizer."""
