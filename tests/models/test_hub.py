@@ -17,6 +17,8 @@ from ekiden.models.loader.hub import fetch
 COMMIT = "a" * 40
 NEEDED = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
 FILES = sorted(NEEDED | {"pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors"})
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+GGUF_FILES = ["README.md", "m-Q4_K_M.gguf", *SPLIT]
 PROGRAM = """
 import sys
 from ekiden.errors import EkidenError
@@ -37,17 +39,24 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
         status, headers, body = 200, {"ETag": digest(self.path)}, {}
+        files = GGUF_FILES if "-GGUF" in self.path else FILES
         if "/absent" in self.path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif "/gated" in self.path and "/resolve/" in self.path:
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif "/tree/" in self.path:
             body = [
-                {"type": "file", "path": name, "size": 2, "oid": digest(name)} for name in FILES
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": 4 if name.endswith(".gguf") else 2,
+                    "oid": digest(name),
+                }
+                for name in files
             ]
         elif "/api/" in self.path:
-            body = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-        data = json.dumps(body).encode()
+            body = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        data = b"GGUF" if self.path.endswith(".gguf") else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {
             **headers,
@@ -97,12 +106,30 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     assert (folder / "model.safetensors").exists()
 
 
+def test_only_the_named_quantization_is_downloaded_and_only_once(hub):
+    first = Path(hub.fetch("owner/m-GGUF:q8_0"))
+    snapshot = first.parents[1]
+    assert first == snapshot / SPLIT[0]
+    assert sorted(str(path.relative_to(snapshot)) for path in snapshot.rglob("*.*")) == SPLIT
+    hub.requests = 0
+    assert hub.fetch("owner/m-GGUF:Q8_0") == str(first)
+    assert hub.requests == 0
+
+    (snapshot / SPLIT[1]).unlink()
+    assert hub.fetch("owner/m-GGUF:Q8_0") == str(first)
+    assert (snapshot / SPLIT[1]).exists()
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "named"),
     [
         ("owner/absent", {}, "neither a folder nor a model"),
         ("owner/gated", {}, "is gated"),
         ("owner/model", {"HF_HUB_OFFLINE": "1"}, "the network"),
+        ("owner/m-GGUF", {}, "It has Q8_0, Q4_K_M."),
+        ("owner/m-GGUF:Q5_0", {}, "has no Q5_0 file. It has Q8_0, Q4_K_M."),
+        ("owner/m-GGUF:Q8_0", {"HF_HUB_OFFLINE": "1"}, "the network"),
+        ("owner/absent:Q8_0", {}, "neither a folder nor a model"),
     ],
 )
 def test_a_model_that_the_hub_withholds_gets_its_reason(hub, model, settings, named):
