@@ -16,6 +16,7 @@ import pytest
 from ekiden.speech.config import Pipeline, Piper
 from ekiden.speech.weights import find_weights
 from tests.support import tiny_models
+from tests.support.gguf_files import small_llama
 from tests.support.ray_cluster import ray_cluster, unavailable
 from tests.support.servers import Server, is_alive, wait_for
 from tests.support.speech import VOICE, read_audio, stage_of, wait_silent
@@ -219,6 +220,13 @@ def test_an_unreachable_cluster_gets_one_line(cluster):
 def test_too_small_a_cluster_gets_one_line(cluster):
     server = serve(cluster, "--decode", 2, "--threads", 4)
     assert "room for 0 of 2 workers with 4 CPU each" in error_line(server)
+
+
+def test_a_gguf_file_is_found_by_a_relative_path(cluster, tmp_path, monkeypatch):
+    small_llama().write(tmp_path / "small.gguf")
+    monkeypatch.chdir(tmp_path)
+    with serve(cluster, model="./small.gguf") as server:
+        assert server.complete("abab", max_tokens=1)["usage"]["prompt_tokens"] == 2
 
 
 def test_a_node_without_the_model_gets_one_line(cluster):

@@ -63,7 +63,7 @@ class GGUFFile:
 
     def quantize(self, kind):
         for name, values in self.tensors.items():
-            if values.ndim > 1 and values.shape[-1] % 32 == 0 and "_inp" not in name:
+            if values.ndim > 1 and values.shape[-1] % 32 == 0 and not re.search("_inp|norm", name):
                 self.tensors[name] = gguf.quantize(values, kind), kind
         return self
 

@@ -20,7 +20,7 @@ CASES = [
     ("mistral", {"sliding_window": None, "head_dim": 32}),
     ("qwen2", {}),
     ("qwen3", SECOND["qwen3"]),
-    ("qwen3_moe", SECOND["qwen3_moe"]),
+    ("qwen3_moe", SECOND["qwen3_moe"] | {"mlp_only_layers": []}),
     ("gemma3_text", SECOND["gemma3_text"] | GEMMA),
     ("mamba", SECOND["mamba"]),
     ("mamba2", {"n_groups": 2}),

@@ -123,13 +123,11 @@ def _llama(header: Header) -> Config:
 
 
 def _qwen3_moe(header: Header) -> Config:
-    layers = range(_layers(header))
     return _attention(header) | {
         "model_type": "qwen3_moe",
         "num_experts": _size(header, "expert_count"),
         "num_experts_per_tok": _size(header, "expert_used_count"),
         "moe_intermediate_size": _size(header, "expert_feed_forward_length"),
-        "mlp_only_layers": [i for i in layers if f"blk.{i}.ffn_down.weight" in header.tensors],
         "norm_topk_prob": True,
     }
 
