@@ -219,7 +219,7 @@ def test_published_mamba_spells_its_table_rank_and_limits_differently(tmp_path):
         ("llama", {"model_type": "bert"}, "bert"),
         ("llama", {"model_type": DROP}, "model_type"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor"),
         ("llama", {"rope_parameters": 3}, "rope_parameters"),

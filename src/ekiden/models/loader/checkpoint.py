@@ -15,6 +15,7 @@ from ekiden.backends.interface import Array
 from ekiden.backends.weights import FileWeight, Weight
 from ekiden.errors import EkidenError
 from ekiden.models.loader.config import HFConfig, read_json
+from ekiden.models.loader.quantized import with_quantized_weights
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DIGESTS = DiskCache("digests-v1", max_entries=512, max_bytes=2**20)
@@ -28,15 +29,17 @@ class Checkpoint:
         self.folder = folder
         self.config = _read_config(folder)
         self._files = _weight_files(folder)
-        self._weights = {_plain(n): w for path in self._files for n, w in _read_header(path)}
+        stored = {_plain(n): w for path in self._files for n, w in _read_header(path)}
+        self._weights = with_quantized_weights(self.config, stored)
         self._declared: dict[str, Weight] = {}
 
     @property
     def dtype(self) -> str:
-        """The type of most of the values."""
+        """The type of most of the unquantized values."""
         counts = Counter({"float32": 0})
         for weight in self._weights.values():
-            counts[weight.dtype] += math.prod(weight.shape)
+            if weight.dtype in _DTYPES.values():
+                counts[weight.dtype] += math.prod(weight.shape)
         return counts.most_common(1)[0][0]
 
     def has(self, name: str) -> bool:
@@ -49,10 +52,10 @@ class Checkpoint:
                 f"The checkpoint in {self.folder} has no tensor {name}. "
                 "It is incomplete, or does not match its config.json."
             )
-        if weight.dtype not in _DTYPES.values():
+        if isinstance(weight, FileWeight) and weight.dtype not in _DTYPES.values():
             raise EkidenError(
-                f"The tensor {name} is stored as {weight.dtype}. "
-                "Use an unquantized checkpoint, in bfloat16, float16 or float32."
+                f"The tensor {name} is stored as {weight.dtype}. It must be bfloat16, float16 or "
+                "float32, or match config.json's quantization_config."
             )
         if weight.shape != shape:
             raise EkidenError(
@@ -104,13 +107,8 @@ def _read_config(folder: Path) -> HFConfig:
     outer = HFConfig(read_json(folder / "config.json"))
     config = HFConfig(outer.mapping("text_config") or outer.values)
     if outer.has("text_config"):  # the outer model names the family, and owns the output layer
-        owned = ("model_type", "architectures", "tie_word_embeddings")
+        owned = ("model_type", "architectures", "tie_word_embeddings", "quantization_config")
         config.values |= {name: outer.values[name] for name in owned if outer.has(name)}
-    if outer.has("quantization_config") or config.has("quantization_config"):
-        raise EkidenError(
-            f"The checkpoint in {folder} is quantized (config.json has quantization_config). "
-            "Use the original, in bfloat16, float16 or float32."
-        )
     return config
 
 

@@ -1,0 +1,31 @@
+"""Quantized safetensors checkpoints: each module's tensors become one `QuantizedWeight`."""
+
+from ekiden.backends.weights import Weight
+from ekiden.models.loader.config import HFConfig
+from ekiden.models.loader.quantized import awq, compressed_tensors, fp8, gptq, mxfp4
+from ekiden.models.loader.quantized.tensors import Tensors
+
+_METHODS = {
+    "awq": awq.read,
+    "compressed-tensors": compressed_tensors.read,
+    "fbgemm_fp8": fp8.read,
+    "fp8": fp8.read,
+    "gptq": gptq.read,
+    "mxfp4": mxfp4.read,
+}
+_SCALES = (".scales", "_scale", "_scale_inv")
+
+
+def with_quantized_weights(config: HFConfig, stored: dict[str, Weight]) -> dict[str, Weight]:
+    """Give each quantized weight the name that it has in an unquantized checkpoint.
+
+    The stored tensors say which modules are quantized, so the config's lists of them are not read.
+    """
+    if not config.has("quantization_config"):
+        return stored
+    # Apart from the model's config: whatever these settings change is in the weights' digest.
+    settings = HFConfig(config.mapping("quantization_config"))
+    read = _METHODS[settings.choice("quant_method", _METHODS)]
+    quantized = read(settings, Tensors(stored))
+    # Scales are dropped, lest they count towards the checkpoint's dtype.
+    return {n: w for n, w in stored.items() if not n.endswith(_SCALES)} | quantized
