@@ -27,6 +27,7 @@ KERNELS = [
     ("recurrent.causal_conv1d", "float32"),
     ("rowwise.rms_norm", "float32"),
     ("thread_pool.run_main", "float32"),
+    ("top_p.histogram", "float32"),
 ]
 
 

@@ -1,5 +1,6 @@
 """An executor's record of its sequences, from which it rebuilds each step in full."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 from ekiden.protocol.forward_batch import (
@@ -9,6 +10,7 @@ from ekiden.protocol.forward_batch import (
     SequenceChunk,
     SequenceOutput,
 )
+from ekiden.protocol.requests import Sampling, Tokens
 from ekiden.protocol.scheduler_output import (
     LastSampled,
     NewSequence,
@@ -20,9 +22,15 @@ from ekiden.protocol.scheduler_output import (
 Forward = Callable[[ForwardBatch], Sequence[SequenceOutput]]
 
 
+def sampler_prompt(prompt: Tokens, sampling: Sampling | None) -> Sequence[int]:
+    """A repetition penalty reads the whole prompt at every step, so give it machine integers."""
+    return array("q", prompt) if sampling and sampling.repetition_penalty != 1 else prompt
+
+
 class _Record:
     def __init__(self, new: NewSequence, groups: int) -> None:
         self.new = new
+        self._prompt = sampler_prompt(new.prompt, new.sampling)
         self.output = list(new.output)
         self._first = [0] * groups
         self._blocks: list[list[int]] = [[] for _ in range(groups)]
@@ -44,7 +52,7 @@ class _Record:
             metadata = SamplingMetadata(
                 new.sampling,
                 new.choice,
-                new.prompt,
+                self._prompt,
                 self.output,
                 sample.banned,
                 sample.num_draft_tokens,

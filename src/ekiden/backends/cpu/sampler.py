@@ -1,9 +1,12 @@
 """From one row of logits to a token and its log probability."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from ekiden.backends.cpu import top_p
+from ekiden.backends.cpu.scratch import scratch
 from ekiden.backends.interface import Array
 from ekiden.backends.sampling import EXTREME, inverse_temperature, is_greedy, seeded_uniform
 from ekiden.protocol.forward_batch import SamplingMetadata
@@ -37,7 +40,9 @@ def sample(logits: Array, metadata: SamplingMetadata) -> tuple[int, Logprob | No
 
 
 def _finite(logits: Array) -> Array:
-    if logits.min() >= -EXTREME and logits.max() <= EXTREME:  # false if any is NaN
+    if (
+        logits.min(initial=0) >= -EXTREME and logits.max(initial=0) <= EXTREME
+    ):  # false if any is NaN
         return logits
     return _bounded(logits)
 
@@ -54,14 +59,13 @@ def _process_logits(logits: Array, metadata: SamplingMetadata) -> Array:
     bans = metadata.banned or metadata.grammar_bitmask
     if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or bans):
         return logits
-    logits = logits.copy()
+    original, logits = logits, scratch("logits", len(logits), np.float32)
+    logits[:] = original
     if sampling.logit_bias:
         tokens, biases = (np.array(column) for column in zip(*sampling.logit_bias, strict=True))
         logits[tokens] = _bounded(logits[tokens] + biases.astype(np.float64))
     if (penalty := sampling.repetition_penalty) != 1:
-        tokens = np.array((*metadata.prompt, *metadata.output), np.int64)
-        seen = logits[tokens].astype(np.float64)
-        logits[tokens] = _bounded(np.where(seen > 0, seen / penalty, seen * penalty))
+        _penalize(logits, metadata.prompt, metadata.output, penalty)
     if counted:
         tokens, counts = np.unique(metadata.output, return_counts=True)
         cost = counts * float(sampling.frequency_penalty) + sampling.presence_penalty
@@ -72,6 +76,19 @@ def _process_logits(logits: Array, metadata: SamplingMetadata) -> Array:
         packed = np.frombuffer(metadata.grammar_bitmask, np.uint8)
         logits[np.unpackbits(packed, count=len(logits), bitorder="little") == 0] = -np.inf
     return logits
+
+
+def _penalize(logits: Array, prompt: Sequence[int], output: Sequence[int], penalty: float) -> None:
+    """Divide the tokens' positive logits by `penalty`, and multiply their others."""
+    count = len(prompt) + len(output)
+    tokens = scratch("tokens", count, np.int64)
+    tokens[: len(prompt)], tokens[len(prompt) :] = prompt, output
+    divided, multiplied = (scratch(name, count, np.float64) for name in ("divided", "multiplied"))
+    divided[:] = logits.take(tokens)
+    np.multiply(divided, penalty, out=multiplied)
+    divided /= penalty
+    choose = np.minimum if penalty > 1 else np.maximum  # np.where would branch on every sign
+    logits[tokens] = _finite(choose(divided, multiplied, out=divided).astype(np.float32))
 
 
 def _top_k(values: Array, count: int) -> Array:
@@ -90,38 +107,35 @@ def _sample_random(logits: Array, sampling: Sampling, uniform: float) -> int:
     if 0 < sampling.top_k < len(logits):  # it commutes with the first two, and saves their work
         tokens = np.sort(_top_k(logits, sampling.top_k))
         logits = logits[tokens]
-    factor = np.float32(inverse_temperature(sampling))
-    exponents = (logits - logits.max()) * factor
-    weights = np.exp(np.maximum(exponents, _NEGLIGIBLE))
-    weights *= exponents > _NEGLIGIBLE
+    weights = _weights(logits, np.float32(inverse_temperature(sampling)))
     if sampling.min_p > 0:
         weights *= weights >= min(sampling.min_p, 1.0)
     if sampling.top_p < 1:
-        nucleus = _top_p(weights, sampling.top_p)
-        index = int(nucleus[_pick(weights[nucleus], uniform)]) if len(nucleus) else 0
+        nucleus = top_p.nucleus(weights, sampling.top_p)
+        index = nucleus.token(_pick(nucleus.weights, uniform)) if nucleus else 0
     else:
         index = _pick(weights, uniform)
     return index if tokens is None else int(tokens[index])
 
 
-def _top_p(weights: Array, cache: float) -> Array:
-    """The indices of the fewest weights that reach `cache` of the total, ties by index."""
-    total = float(weights.sum())
-    # Weights below this cannot together fill the part that is cut, so they need no sorting.
-    candidates = np.flatnonzero(weights > 0.5 * (1 - cache) * total / len(weights))
-    if len(candidates) == 0:
-        return candidates
-    kept = weights[candidates]
-    ranked = np.sort(kept)[::-1]
-    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(cache * total)), len(ranked) - 1)
-    inside = kept > ranked[last]
-    inside[np.flatnonzero(kept == ranked[last])[: last + 1 - np.count_nonzero(inside)]] = True
-    return np.asarray(candidates[inside])
+def _weights(logits: Array, factor: np.float32) -> Array:
+    """Probabilities, scaled so that the greatest is 1. They replace any processed logits."""
+    exponents = scratch("logits", len(logits), np.float32)
+    np.subtract(logits, logits.max(), out=exponents)
+    if factor != 1:
+        exponents *= factor
+    if exponents.min() > _NEGLIGIBLE:
+        return np.asarray(np.exp(exponents, out=exponents))
+    possible = exponents > _NEGLIGIBLE
+    weights: Array = np.exp(np.maximum(exponents, _NEGLIGIBLE, out=exponents), out=exponents)
+    weights *= possible
+    return weights
 
 
 def _pick(weights: Array, uniform: float) -> int:
     """Inverse-CDF sampling in two levels, since a cumulative sum of the vocabulary is slow."""
-    bucket, uniform = _invert(np.add.reduceat(weights, range(0, len(weights), _BUCKET)), uniform)
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BUCKET))
+    bucket, uniform = _invert(sums, uniform)
     start = bucket * _BUCKET
     return start + _invert(weights[start : start + _BUCKET], uniform)[0]
 
