@@ -38,7 +38,9 @@ def quantize_model(original, folder, format, skip=()):
     for name, values in plain.items():
         if name.endswith(("_proj.weight", "_linear.weight")) and not any(s in name for s in skip):
             module = name.removesuffix("weight")
-            tensors, plain[name] = pack(format, values, zlib.crc32(name.encode()))
+            # Projections of one input usually share an act-order. In layer 0, they do not.
+            seed = module if ".layers.0." in name else name.rsplit(".", 2)[0]
+            tensors, plain[name] = pack(format, values, zlib.crc32(seed.encode()))
             packed |= {module + key: tensor for key, tensor in tensors.items()}
         else:
             packed[name] = values

@@ -34,7 +34,7 @@ class Nucleus:
         vector = int(self._ends.searchsorted(index, side="right"))
         mask = int(self._masks[vector])
         lanes = [lane for lane in range(LANES) if mask >> lane & 1]
-        return vector * LANES + lanes[index - self._ends[vector]]
+        return vector * LANES + lanes[index - int(self._ends[vector])]
 
 
 def nucleus(weights: Array, top_p: float) -> Nucleus | None:
