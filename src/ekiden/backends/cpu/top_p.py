@@ -21,6 +21,7 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64,
 _BINS = 0x3F81
 _EDGES = (np.arange(_BINS + 1, dtype=np.uint32) << 16).view(np.float32)
 _ULPS = np.ldexp(1.0, (np.arange(_BINS, dtype=np.int32) >> 7) - 150)
+_QUICK_TO_SORT = 256
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def nucleus(weights: Array, top_p: float) -> Nucleus | None:
     least = np.nextafter(np.float32(0.5 * (1 - top_p) * total / count), np.float32(np.inf))
     target, beyond, above = top_p * total, math.inf, 0.0
     # Within these limits, float64 holds any sum of the others exactly, so order does not matter.
-    if top_p <= 0.999 and count <= 2.5e8 * (1 - top_p):
+    exact = top_p <= 0.999 and count <= 2.5e8 * (1 - top_p)
+    if exact and count > _QUICK_TO_SORT:
         least, beyond, above = _find_bin(weights, least, target)
     found = scratch("found", 1 + count, np.int64)
     _run("find_between", (found,), weights, least, beyond)
