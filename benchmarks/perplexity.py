@@ -16,13 +16,12 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from ekiden.models.loader.files import text_folder
-
 from ekiden.cluster.resources import usable_cores
 from ekiden.config.options import DEFAULT_MODEL, make_options
 from ekiden.engine.model_runner import ModelRunner
 from ekiden.frontend.tokenizer import Tokenizer
 from ekiden.kv_cache.layout import Kind
+from ekiden.models.loader.files import text_folder
 from ekiden.models.loader.hub import fetch
 from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, PromptLogprobs, SequenceChunk
 
