@@ -47,6 +47,8 @@ class LLM:
             raise EkidenError("Speech is served over HTTP only. Use `ekiden serve` for it.")
         if flags.get("target_itl_ms") is None:  # nobody reads a stream, so steps are full
             flags["target_itl_ms"] = MAX_TARGET_MS
+        if isinstance(draft := flags.get("speculative_model"), Path):
+            flags["speculative_model"] = str(draft)
         self._options = make_options(model=str(model), **flags)
         deployment = prepare(self._options)
         self._thread = _LoopThread()

@@ -346,3 +346,11 @@ def test_the_server_joins_a_cluster_that_was_restarted(cluster):
         cluster.start(cluster.head, "--num-cpus=3")
         wait_healed(server, "engine-0", pid)
         assert server.complete(PROMPT)["choices"] == answer
+
+
+def test_a_node_loads_the_draft_model_and_the_answer_stays_the_same(cluster, expected):
+    with serve(cluster, "--speculative-model", tiny_models.cached("qwen2")) as server:
+        assert server.complete(PROMPT, **LONG)["choices"] == expected
+        status = server.worker()
+    with serve(cluster) as server:  # its KV cache came out of the same budget
+        assert server.worker()["blocks"]["total"] > status["blocks"]["total"]

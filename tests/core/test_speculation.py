@@ -1,9 +1,14 @@
+import random
+from collections import Counter
+
 import pytest
 
 from ekiden.core.speculation import NgramProposer
 from ekiden.protocol.messages import Submit
+from ekiden.protocol.persistent_batch import PersistentBatch
 from ekiden.protocol.requests import Sampling
 from ekiden.protocol.scheduler_output import SchedulerOutput
+from ekiden.sim.drafter import VirtualDrafter
 from tests.support.core_harness import LAYOUTS, CoreHarness, generate, prompt
 
 REPETITIVE = Sampling(seed=4, logprobs=0)  # the digest model mostly repeats itself on even seeds
@@ -23,6 +28,36 @@ def test_draft_tokens_save_steps_and_change_nothing_but_are_never_made_on_recurr
     else:
         assert min(drafted["right"], drafted["wrong"]) > 5
         assert steps < len(rig.answer(request)[0]) - 5
+
+
+@pytest.mark.parametrize("name", ["dense", "windowed"])
+def test_only_the_granted_rows_that_a_draft_model_fills_count_as_draft_tokens(name):
+    rig, counts = CoreHarness(LAYOUTS[name]), Counter()
+    engine = rig.start("E", speculation_rows=12, has_draft_model=True)
+    engine.batch = PersistentBatch(1, VirtualDrafter(rig.layout, random.Random(0), counts))
+    request = generate("a", prompt(5), 120)
+    rig.send("E", Submit(request))
+    rig.assert_exact(request)
+    rig.assert_nothing_held()
+    drafted = engine.status.drafted_tokens
+    rows = sum(batch.chunks[0].sample.num_draft_tokens for batch in rig.batches)
+    assert drafted["right"] + drafted["wrong"] == rows >= counts["draft model's token"] > 50
+    assert drafted["right"] == 120 - len(rig.batches) > 20
+    assert counts["unused draft row"] > 50
+
+
+def test_a_long_n_gram_match_leaves_the_draft_model_nothing_to_do():
+    rig = CoreHarness()
+    rig.start("E", speculation_rows=12, has_draft_model=True)
+    request = generate("a", prompt(5), 200, REPETITIVE)
+    rig.send("E", Submit(request))
+    tokens = bytes([*request.prompt, *rig.answer(request)[0]])
+    granted = Counter()
+    for step in rig.seen(SchedulerOutput)[1:-1]:
+        (each,) = step.scheduled
+        is_copying = tokens[each.start - 5 : each.start + 1] in tokens[: each.start]
+        granted[is_copying, each.draft_grant is not None] += 1
+    assert set(granted) == {(True, False), (False, True)}
 
 
 def test_a_full_step_takes_no_draft_tokens():

@@ -40,6 +40,7 @@ def test_fixed_seeds_pass_and_exercise_every_fault_and_outcome():
             "graceful exit",
             "grammar mask",
         ),
+        *("draft model's token", "unused draft row"),
         *("stream moved", "prefix copied", "role changed"),
         *("restart", "freeze", "partition", "reset", "router restart", "failed transfer"),
         *(f"{kind} message" for kind in ("lost", "late", "repeated")),

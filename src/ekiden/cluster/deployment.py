@@ -7,7 +7,7 @@ from dataclasses import replace
 from ekiden import extras
 from ekiden.cluster import local
 from ekiden.cluster.ray import launcher
-from ekiden.cluster.resources import choose_device, usable_cores
+from ekiden.cluster.resources import choose_device, fetch_draft_model, usable_cores
 from ekiden.config.options import Options
 from ekiden.frontend.async_llm import AsyncLLM
 from ekiden.frontend.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ def prepare(options: Options) -> AbstractAsyncContextManager[AsyncLLM]:
     warn_if_widened(model)
     with text_folder(model) as folder:
         tokenizer = Tokenizer(folder)
+    options = fetch_draft_model(options)
     # A user's --threads is a limit, so then no engine borrows a core.
     shared = None if options.model.threads else usable_cores() - (stage.threads if stage else 0)
     workers = local.deploy(

@@ -13,6 +13,7 @@ from ekiden.backends.cuda import gpus
 from ekiden.config.options import EngineOptions
 from ekiden.errors import EkidenError
 from ekiden.models.loader.files import weight_bytes
+from ekiden.models.loader.hub import fetch
 
 OptionsT = TypeVar("OptionsT", bound=EngineOptions)
 
@@ -30,9 +31,16 @@ def resolve(options: EngineOptions, model: Path, engines: int) -> EngineOptions:
     options = options.updated(threads=options.model.threads or max(usable_cores() // engines, 1))
     if options.model.device == "cuda":  # the engine sizes its KV cache after a trial step
         return options
-    weights = weight_bytes(model)
+    draft = options.scheduler.speculative_model
+    weights = weight_bytes(model) + (weight_bytes(Path(draft)) if draft else 0)
     cache = max(int((free_memory() - weights) * CACHE_SHARE / engines), MIN_CACHE_BYTES)
     return options.updated(kv_cache_memory_bytes=options.cache.kv_cache_memory_bytes or cache)
+
+
+def fetch_draft_model(options: OptionsT) -> OptionsT:
+    """Replace the draft model's name by its place on this host, which is what an engine takes."""
+    name = options.scheduler.speculative_model
+    return options.updated(speculative_model=str(fetch(name))) if name else options
 
 
 def choose_device(options: OptionsT) -> OptionsT:

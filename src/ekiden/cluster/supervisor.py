@@ -51,7 +51,9 @@ def plan_workers(options: EngineOptions) -> list[WorkerSpec]:
         for number in range(count):
             name = f"{'engine' if role in ('both', AUTO_ROLE) else role}-{number}"
             port = first_port and first_port + PORTS_PER_ENGINE * len(workers)
-            workers.append(WorkerSpec(name, role, options.updated(engine_port=port)))
+            draft = None if role == "prefill" else options.scheduler.speculative_model
+            own = options.updated(engine_port=port, speculative_model=draft)
+            workers.append(WorkerSpec(name, role, own))
     return workers
 
 

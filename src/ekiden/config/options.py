@@ -109,9 +109,20 @@ class SchedulerOptions(Struct, frozen=True, kw_only=True):
     enable_speculation: Annotated[
         bool, meta(None, "propose draft tokens from n-grams in the context")
     ] = True
+    speculative_model: Annotated[
+        str | None, meta("MODEL", "a small model with the same vocabulary, to draft tokens")
+    ] = None
     max_queued_requests: Annotated[
         int, meta("N", "prompts in progress beyond this many get a 429", 1, 2**16)
     ] = 1024
+
+    def __post_init__(self) -> None:
+        if self.speculative_model == "":
+            raise EkidenError("--speculative-model is empty. Give a model, or leave the flag out.")
+        if self.speculative_model and not self.enable_speculation:
+            raise EkidenError(
+                "--speculative-model drafts tokens: drop it, or --no-enable-speculation."
+            )
 
     @property
     def targets(self) -> Targets:

@@ -46,9 +46,9 @@ class EngineCore:
         self._loader = KVLoader(context, self._queues, self._stores, self._stats)
         self._snapshots = Snapshots(context, self._stores)
         self._masks = GrammarMasks(context)
-        self._speculation = Speculation(context)
         self._drain = Drain(context)
         self._policy = Policy(context, self._queues)
+        self._speculation = Speculation(context, self._policy)
         self._handovers = Handovers(self._in_flight)
         admission = Admission(
             context,
@@ -258,6 +258,8 @@ class EngineCore:
                 sequence.append_prompt_logprobs(output.prompt_logprobs)
             match sequence.goal:
                 case Generate() as goal if chunk.sample:
+                    drafted = done.drafted.get(sequence.serial, 0)
+                    self._speculation.verified(sequence, chunk, drafted, len(output.tokens) - 1)
                     self._take_tokens(sequence, goal, chunk, output)
                 case Generate():
                     self._advance(sequence, chunk.start, chunk.end)
@@ -274,8 +276,6 @@ class EngineCore:
         position = sequence.num_output_tokens
         finish = sequence.append_tokens(goal, sampled.tokens)
         count = sequence.num_output_tokens - position
-        if chunk.draft_tokens:
-            self._speculation.verified(sequence, len(chunk.draft_tokens), len(sampled.tokens) - 1)
         self._advance(sequence, chunk.start, chunk.end + count - 1, count)
         output = Output(
             id=sequence.request.id,

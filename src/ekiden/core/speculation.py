@@ -1,4 +1,4 @@
-"""N-gram speculative decoding: draft tokens from where the last few tokens appeared before.
+"""Speculative decoding: n-gram drafts, and rows for the executor's draft model to fill.
 
 A draft token is accepted only if it is the very token that the model then samples, so it changes
 no answer.
@@ -10,9 +10,11 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ekiden.core.context import Context
+from ekiden.core.policy import Policy
 from ekiden.core.sequence import Phase, SequenceState
-from ekiden.core.steps import Step
+from ekiden.core.steps import Chunk, Step
 from ekiden.kv_cache.layout import Kind
+from ekiden.protocol.drafting import DraftGrant
 from ekiden.protocol.requests import Generate
 
 # (tokens that must match, most tokens to draft). A longer match is likelier to go on.
@@ -23,6 +25,8 @@ _WIDTH = array("I").itemsize
 
 
 class NgramProposer:
+    """Drafts what followed the last few tokens where they appeared before."""
+
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._packed = bytearray()  # searched in C, which costs less than keeping an index
@@ -36,6 +40,10 @@ class NgramProposer:
                 count = min(most, limit, self._max_draft)
                 return [sequel[i % len(sequel)] for i in range(count)]  # a short loop repeats
         return []
+
+    def is_copying(self) -> bool:
+        """Whether it has the longest match, which is likelier to go on than a model's draft."""
+        return self._find(_MATCHES[0][0]) is not None
 
     def may_propose_next(self) -> bool:
         """Whether some next token would complete a match."""
@@ -58,8 +66,10 @@ class NgramProposer:
 
 
 class Speculation:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, policy: Policy) -> None:
         config = context.config
+        self._policy = policy
+        self._has_draft_model = config.has_draft_model
         self.outcomes: Counter[str] = Counter()  # "right" and "wrong" are released label values
         # A rejected draft is simply overwritten in attention's KV cache, but would spoil a state.
         has_state = any(group.kind is Kind.STATE for group in config.layout.groups)
@@ -85,7 +95,10 @@ class Speculation:
             if draft := draft[: sequence.tables.grow(chunk.end + len(draft)) - chunk.end]:
                 chunk.draft_tokens = tuple(draft)
                 chunk.sample = replace(sample, num_draft_tokens=len(draft))
-                step.num_tokens += len(draft)
+            if self._has_draft_model:
+                chunk.draft_grant = self._grant(sequence, goal, chunk, limit)
+            grant = chunk.draft_grant
+            step.num_tokens += grant.max_draft_tokens if grant else len(draft)
 
     def needs_tokens_of(self, step: Step) -> bool:
         """Whether the next step should wait for this one's tokens, to verify or to draft."""
@@ -93,17 +106,35 @@ class Speculation:
             return False
         has_room = 2 * len(step.chunks) <= self._rows
         return any(
-            chunk.draft_tokens or (has_room and self._proposer(sequence).may_propose_next())
+            chunk.draft_tokens
+            or chunk.draft_grant
+            or (has_room and (self._has_draft_model or self._proposer(sequence).may_propose_next()))
             for sequence, chunk in step.chunks.items()
             if chunk.sample and sequence.phase is Phase.RUNNING
         )
 
-    def verified(self, sequence: SequenceState, drafted: int, accepted: int) -> None:
-        self._proposers[sequence].learn(drafted, accepted)
-        self.outcomes.update(right=accepted, wrong=drafted - accepted)
+    def verified(self, sequence: SequenceState, chunk: Chunk, by_model: int, accepted: int) -> None:
+        """If the model drafted any tokens, they took the place of the chunk's own."""
+        if drafted := by_model or len(chunk.draft_tokens):
+            self.outcomes.update(right=accepted, wrong=drafted - accepted)
+            if not by_model:
+                self._proposers[sequence].learn(drafted, accepted)
 
     def forget(self, sequence: SequenceState) -> None:
         self._proposers.pop(sequence, None)
+
+    def _grant(
+        self, sequence: SequenceState, goal: Generate, chunk: Chunk, limit: int
+    ) -> DraftGrant | None:
+        # A prefill, and a stream's first step on this worker, are not held up.
+        if chunk.end - chunk.start > 1 or sequence.num_output_tokens == len(goal.output):
+            return None
+        if self._proposer(sequence).is_copying():
+            return None
+        if (rows := sequence.tables.grow(chunk.end + limit) - chunk.end) <= 0:
+            return None
+        seconds = self._policy.targets.step_seconds(self._policy.costs)
+        return DraftGrant(rows, goal.max_tokens, seconds)
 
     def _proposer(self, sequence: SequenceState) -> NgramProposer:
         if sequence not in self._proposers:

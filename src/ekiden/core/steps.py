@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ekiden.core.context import Context, InvariantError
 from ekiden.core.sequence import SequenceState
 from ekiden.kv_cache.block_pool import Holder
+from ekiden.protocol.drafting import DraftGrant
 from ekiden.protocol.forward_batch import BlockCopy, PromptLogprobs
 from ekiden.protocol.requests import Generate, Tokens
 from ekiden.protocol.scheduler_output import (
@@ -31,6 +32,7 @@ class Chunk:
     sample: Sample | None = None
     prompt_logprobs: PromptLogprobs | None = None
     draft_tokens: Tokens = ()
+    draft_grant: DraftGrant | None = None
 
 
 @dataclass
@@ -127,4 +129,5 @@ def _scheduled(sequence: SequenceState, chunk: Chunk) -> ScheduledSequence:
         sequence.tables.take_changes(),
         chunk.sample,
         chunk.prompt_logprobs,
+        chunk.draft_grant,
     )

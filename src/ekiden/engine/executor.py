@@ -22,14 +22,14 @@ class ThreadExecutor:
     def __init__(
         self,
         forward: Forward,
-        groups: int,
+        batch: PersistentBatch,
         done: Callable[[StepDone], None],
         failed: Callable[[BaseException], None],
         set_busy: Callable[[bool], None] = lambda _: None,
     ) -> None:
         self._set_busy = set_busy
         self._forward = forward
-        self._batch = PersistentBatch(groups)
+        self._batch = batch
         self._done = done
         self._failed = failed
         self._commands: queue.SimpleQueue[SchedulerOutput | ReleaseSequence] = queue.SimpleQueue()

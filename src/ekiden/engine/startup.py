@@ -16,6 +16,8 @@ from ekiden.backends.cpu.shared_cores import SharedCores
 from ekiden.config.options import EngineOptions
 from ekiden.core.context import CoreConfig
 from ekiden.core.engine_core import EngineCore
+from ekiden.engine.draft_model import DraftModel, load_draft_runner, require_attention_only
+from ekiden.engine.drafter import ModelDrafter
 from ekiden.engine.event_loop import EngineLoop
 from ekiden.engine.executor import ThreadExecutor
 from ekiden.engine.launch import Launch, Launched
@@ -27,6 +29,7 @@ from ekiden.kv_transfer.dispatcher import TransferDispatcher
 from ekiden.models.loader.files import text_files, tokenizer_json
 from ekiden.protocol.events import Event, Shutdown
 from ekiden.protocol.messages import ModelFiles
+from ekiden.protocol.persistent_batch import PersistentBatch
 from ekiden.structured_output.mask_worker import MaskWorker
 
 # Beyond about this many tokens in a step, a row costs as much as an accepted draft token saves.
@@ -39,21 +42,32 @@ def run(launch: Launch, answer: Callable[[Launched], None]) -> None:
     options, cores = launch.options, None
     if launch.core_sharing is not None:
         cores = SharedCores(**asdict(launch.core_sharing), threads=options.model.threads or 1)
-    runner = ModelRunner(Path(launch.folder), options.model, options.cache.block_size, cores)
-    uvloop.run(_serve(launch, runner, cores, answer))
+    folder, draft_runner = Path(launch.folder), None
+    if draft := options.scheduler.speculative_model:  # first, so that a wrong one fails quickly
+        draft_runner = load_draft_runner(Path(draft), folder, options.model, cores)
+    runner = ModelRunner(folder, options.model, options.cache.block_size, cores)
+    if draft_runner:
+        require_attention_only(runner.spec, "model")
+    uvloop.run(_serve(launch, runner, draft_runner, cores, answer))
 
 
 async def _serve(
     launch: Launch,
     runner: ModelRunner,
+    draft_runner: ModelRunner | None,
     cores: SharedCores | None,
     answer: Callable[[Launched], None],
 ) -> None:
     options, spec, loop = launch.options, runner.spec, asyncio.get_running_loop()
     budget = options.cache.kv_cache_memory_bytes or runner.spare_bytes(launch.gpu_bytes)
+    # A step has room to draft for at most this many streams.
+    slots = min(SPECULATION_ROWS // 2, options.scheduler.max_num_seqs)
+    draft_model = DraftModel(draft_runner, budget, slots, cores) if draft_runner else None
+    budget -= draft_model.cache_bytes if draft_model else 0
     pool_blocks = size_pools(spec.layout, budget, spec.max_model_len)
     pools = runner.allocate(pool_blocks)
     timed = TimedRunner(runner, cores)
+    drafter = ModelDrafter(draft_model, timed, spec.vocab_size) if draft_model else None
     listener = addresses.listen(options.network.host, options.network.engine_port or 0)
     host, port = _advertised_host(options), listener.getsockname()[1]
 
@@ -85,6 +99,7 @@ async def _serve(
         max_waiting=4 * options.scheduler.max_queued_requests,
         prefix_caching=options.cache.enable_prefix_caching,
         speculation_rows=SPECULATION_ROWS if options.scheduler.enable_speculation else 0,
+        has_draft_model=drafter is not None,
         costs=timed.cost_model.costs,
         targets=options.scheduler.targets,
         lease_seconds=options.transfer.lease_seconds,
@@ -93,7 +108,8 @@ async def _serve(
     core = EngineCore(config)
     read_tokenizer = partial(tokenizer_json, Path(launch.folder))
     mask_worker = MaskWorker(read_tokenizer, config.vocab_size, config.max_num_seqs, report)
-    executor = ThreadExecutor(timed.run, len(pool_blocks), report, report_failure, timed.set_busy)
+    batch = PersistentBatch(len(pool_blocks), drafter)
+    executor = ThreadExecutor(timed.run, batch, report, report_failure, timed.set_busy)
     model_files = partial(_model_files, launch)
     engine: EngineLoop = EngineLoop(
         core, executor, dispatcher, mask_worker, timed.cost_model, model_files, launch.cluster_key

@@ -30,14 +30,15 @@ class TimedRunner:
     def __init__(self, runner: ModelRunner, cores: SharedCores | None) -> None:
         self._runner = runner
         self._cores = cores
+        self.last_seconds = 0.0  # of the latest step
         self.set_busy(True)
         self.cost_model = CostModel(self._calibrate())
         self.set_busy(False)
 
     def run(self, batch: ForwardBatch) -> tuple[SequenceOutput, ...]:
-        outputs, seconds = self._time(batch)
+        outputs, self.last_seconds = self._time(batch)
         if batch.chunks:
-            self.cost_model.add_step(step_features(batch), seconds, time.monotonic())
+            self.cost_model.add_step(step_features(batch), self.last_seconds, time.monotonic())
         return outputs
 
     def set_busy(self, busy: bool) -> None:

@@ -3,6 +3,9 @@
 from array import array
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
+from ekiden.protocol.drafting import Drafter
 from ekiden.protocol.forward_batch import (
     BlockTable,
     ForwardBatch,
@@ -63,8 +66,10 @@ class _Record:
 
 
 class PersistentBatch:
-    def __init__(self, groups: int) -> None:
+    def __init__(self, groups: int, drafter: Drafter | None = None) -> None:
         self._groups = groups
+        self._drafter = drafter
+        self._drafted: dict[int, int] | None = None  # if the running step has grants
         self._records: dict[int, _Record] = {}
 
     def __len__(self) -> int:
@@ -84,6 +89,8 @@ class PersistentBatch:
             for scheduled in step.scheduled
             if (chunk := self._records[scheduled.id].chunk(scheduled))
         }
+        if self._drafter is not None:
+            self._add_drafts(self._drafter, step, chunks)
         return ForwardBatch(tuple(chunks.values()), step.before, step.after), list(chunks)
 
     def finish(
@@ -92,7 +99,32 @@ class PersistentBatch:
         by_id, skipped = dict(zip(ids, outputs, strict=True)), SequenceOutput()
         for name, output in by_id.items():
             self._records[name].output += output.tokens
-        return StepDone(step.id, tuple(by_id.get(each.id, skipped) for each in step.scheduled))
+        drafted, self._drafted = self._drafted, None
+        if self._drafter is not None and drafted is not None:
+            self._drafter.verified({name: output.tokens for name, output in by_id.items()})
+        ordered = tuple(by_id.get(each.id, skipped) for each in step.scheduled)
+        return StepDone(step.id, ordered, drafted or {})
 
     def release(self, sequence: int) -> None:
-        del self._records[sequence]
+        record = self._records.pop(sequence)
+        if self._drafter is not None:
+            self._drafter.release(sequence, len(record.output))
+
+    def _add_drafts(
+        self, drafter: Drafter, step: SchedulerOutput, chunks: dict[int, SequenceChunk]
+    ) -> None:
+        grants = {each.id: each.draft_grant for each in step.scheduled if each.draft_grant}
+        if not grants:
+            return
+        self._drafted = {}
+        for name, draft in drafter.propose(chunks, grants).items():
+            assert len(draft) <= grants[name].max_draft_tokens, "a draft is longer than its grant"
+            if draft:
+                chunks[name] = _with_draft(chunks[name], draft)
+                self._drafted[name] = len(draft)
+
+
+def _with_draft(chunk: SequenceChunk, draft: Tokens) -> SequenceChunk:
+    assert chunk.sample is not None
+    sample = replace(chunk.sample, num_draft_tokens=len(draft))
+    return replace(chunk, tokens=(chunk.tokens[0], *draft), sample=sample)

@@ -7,6 +7,7 @@ the context. `PersistentBatch` is the executor's record of the rest.
 
 from msgspec import Struct
 
+from ekiden.protocol.drafting import DraftGrant
 from ekiden.protocol.forward_batch import BlockCopy, PromptLogprobs, SequenceOutput
 from ekiden.protocol.requests import Sampling, Tokens
 
@@ -54,6 +55,7 @@ class ScheduledSequence(Struct, frozen=True):
     new_blocks: tuple[NewBlocks, ...] = ()
     sample: Sample | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    draft_grant: DraftGrant | None = None
 
 
 class SchedulerOutput(Struct, frozen=True):
@@ -75,3 +77,4 @@ class ReleaseSequence(Struct, frozen=True):
 class StepDone(Struct, frozen=True):
     id: int
     outputs: tuple[SequenceOutput, ...]  # one for each scheduled sequence
+    drafted: dict[int, int] = {}  # how many tokens the draft model added, by sequence id

@@ -37,7 +37,7 @@ class Engine(Process):
         self.core = EngineCore(config)
         self.audit = Audit(self.core, config)
         self.model = DigestModel(config.layout, config.pool_blocks)
-        self.executor = VirtualExecutor(self)
+        self.executor = VirtualExecutor(self, config.layout)
         self.links: dict[str, End] = {}
         self.info = self.core.info(pid=0)
         self.on_crash: Action = self.kill

@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from ekiden.kv_cache.layout import Layout
 from ekiden.protocol.forward_batch import ForwardBatch
 from ekiden.protocol.persistent_batch import PersistentBatch
 from ekiden.protocol.scheduler_output import ReleaseSequence, SchedulerOutput
+from ekiden.sim.drafter import VirtualDrafter
 
 if TYPE_CHECKING:
     from ekiden.sim.engine import Engine
 
 
 class VirtualExecutor:
-    def __init__(self, owner: "Engine") -> None:
-        self.batch = PersistentBatch(len(owner.model.pools))
+    def __init__(self, owner: "Engine", layout: Layout) -> None:
+        drafter = VirtualDrafter(layout, owner.world.random, owner.world.counts)
+        self.batch = PersistentBatch(len(layout.groups), drafter)
         self._owner = owner
         self._world = owner.world
         self._commands: deque[SchedulerOutput | ReleaseSequence] = deque()  # the first is running

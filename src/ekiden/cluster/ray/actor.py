@@ -62,7 +62,7 @@ def _prepare_launch(encoded: bytes) -> "Launch":
     import ray
 
     from ekiden.cluster.ray.messages import ActorSetup
-    from ekiden.cluster.resources import resolve
+    from ekiden.cluster.resources import fetch_draft_model, resolve
     from ekiden.engine.launch import Launch
     from ekiden.kv_transfer import registry
     from ekiden.models.loader.files import warn_if_widened
@@ -74,8 +74,9 @@ def _prepare_launch(encoded: bytes) -> "Launch":
     registry.check(setup.options.transfer.connector, setup.options.transfer.kv_store)
     model = fetch(setup.model)
     warn_if_widened(model)
+    options = fetch_draft_model(setup.options)
     # Share the node with as many engines as Ray could put here, so that a late one has room too.
-    options = resolve(setup.options, model, max(setup.resources.count_in(node["Resources"]), 1))
+    options = resolve(options, model, max(setup.resources.count_in(node["Resources"]), 1))
     threads = min(options.model.threads or 1, setup.resources.cpus)
     options = options.updated(host=node["NodeManagerAddress"], threads=threads)
     return Launch(setup.name, str(model), options, setup.cluster_key)

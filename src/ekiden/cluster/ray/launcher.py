@@ -37,6 +37,8 @@ async def deploy(options: Options) -> AsyncIterator[AsyncLLM]:
     """Place the workers, yield once all are healthy, and leave no actor behind."""
     address, path = options.cluster.ray_address, expanduser(options.model.model)
     assert address is not None
+    if (draft := options.scheduler.speculative_model) and exists(expanduser(draft)):
+        options = options.updated(speculative_model=abspath(expanduser(draft)))
     key, workers = cluster_key(), plan_workers(options.for_engine())
     model = abspath(path) if exists(path) else options.model.model
     driver = _DriverClient(DriverSetup(address, model, {w.name: w.options for w in workers}, key))
