@@ -125,6 +125,14 @@ def test_no_workload_loses_a_twentieth(costs, accuracy, workload):
     assert speedup(Rig(costs, accuracy), *workload) > 0.95
 
 
+def test_answers_that_max_tokens_cut_short_do_not_stop_drafting_for_the_next():
+    rig = Rig(CHEAP, 1)
+    for _ in range(4):
+        rig.serve(1, 40, 6)
+    rig.serve(1, 40, 64)
+    assert max(rig.gaps[:5]) > rig.gaps[0]  # it has begun to draft
+
+
 def test_an_answer_that_copies_the_prompt_never_runs_the_draft_model():
     rig = Rig(CHEAP, 1)
     text = [token_after(SimpleNamespace(prompt=(7,), output=range(n))) for n in range(100)]

@@ -30,6 +30,7 @@ _MAX_UNREAD = 2  # in a drafting pass: an accepted draft's last token, and the o
 
 @dataclass
 class _Stream:
+    max_tokens: int
     acceptance: Acceptance = field(default_factory=Acceptance)
     tokens: int = 0  # from steps with a grant
     saved_seconds: float = 0.0  # by drafting, less what that cost
@@ -77,7 +78,8 @@ class ModelDrafter:
         self._drafts = {}
         self._steps_since_pass += 1
         for name, grant in grants.items():
-            stream, context = self._streams.setdefault(name, _Stream()), chunks[name].sample
+            stream = self._streams.setdefault(name, _Stream(grant.max_tokens))
+            context = chunks[name].sample
             assert context is not None
             self._drafts[name] = _Draft(stream, context, chunks[name].start + 1, grant)
         if plan := self._plan(chunks, grants):
@@ -92,9 +94,9 @@ class ModelDrafter:
 
     def verified(self, sampled: Mapping[int, Tokens]) -> None:
         seconds = self._target.last_seconds
-        # An overrun counts only in a step of a new size, as otherwise it is noise.
+        # Correct the plan only for a step of a new size, as otherwise its error is noise.
         if any(d.rows for d in self._drafts.values()) and len(self._times.recent(self._rows)) < 2:
-            self._charge(min(max(seconds - self._planned_seconds, 0), self._planned_seconds))
+            self._charge(min(seconds - self._planned_seconds, self._planned_seconds))
         self._times.add(self._rows, max(seconds - self._context_seconds, seconds / 2))
         for name, draft in self._drafts.items():
             stream, tokens = draft.stream, sampled[name]
@@ -108,7 +110,10 @@ class ModelDrafter:
 
     def release(self, sequence: int, num_output_tokens: int) -> None:
         self._model.release(sequence)
-        if self._streams.pop(sequence, None):
+        if (stream := self._streams.pop(sequence, None)) is None:
+            return
+        was_cut_short = stream.max_tokens <= num_output_tokens < self._typical_length()
+        if not was_cut_short:
             self._answer_lengths.append(num_output_tokens)
 
     def _plan(
@@ -167,9 +172,12 @@ class ModelDrafter:
         for draft in self._drafts.values():
             draft.stream.saved_seconds -= seconds / len(self._drafts)
 
+    def _typical_length(self) -> float:
+        return statistics.median(self._answer_lengths)
+
     def _allowance(self, draft: _Draft) -> float:
         """The seconds that it may still spend with no return."""
-        expected = min(statistics.median_low(self._answer_lengths), draft.grant.max_tokens)
+        expected = min(self._typical_length(), draft.stream.max_tokens)
         tokens = max(expected, draft.stream.tokens)
         return RISK_SHARE * tokens * self._token_seconds + draft.stream.saved_seconds
 
