@@ -40,9 +40,8 @@ def sample(logits: Array, metadata: SamplingMetadata) -> tuple[int, Logprob | No
 
 
 def _finite(logits: Array) -> Array:
-    if (
-        logits.min(initial=0) >= -EXTREME and logits.max(initial=0) <= EXTREME
-    ):  # false if any is NaN
+    # Both comparisons are false if any is NaN.
+    if logits.min(initial=0) >= -EXTREME and logits.max(initial=0) <= EXTREME:
         return logits
     return _bounded(logits)
 
