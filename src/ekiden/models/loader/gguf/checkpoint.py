@@ -29,7 +29,10 @@ class GGUFCheckpoint(Checkpoint):
     @property
     def dtype(self) -> str:
         quantized = any(weight.tensor.type not in FLOAT_TYPES for weight in self._stored.values())
-        return "float16" if quantized else super().dtype
+        dtype = "float16" if quantized else super().dtype
+        # Gemma's activations overflow float16, in which a GPU would compute them.
+        is_gemma = self.config.values["model_type"] == "gemma3_text"
+        return "bfloat16" if is_gemma and dtype == "float16" else dtype
 
     def weight(self, name: str, *shape: int) -> Weight:
         weight = self._weights.get(name)
