@@ -99,6 +99,16 @@ def test_another_vocabulary_is_refused(tmp_path):
         load_draft_runner(draft, target, OPTIONS, None)
 
 
+def test_an_added_token_may_spell_its_spaces_either_way(tmp_path):
+    """llama.cpp's converter writes Gemma's runs of U+2581 as spaces."""
+    folders = []
+    for name, space in (("draft", " "), ("target", "\u2581")):
+        folders.append(shutil.copytree(tiny_models.cached("llama"), tmp_path / name))
+        path = folders[-1] / "tokenizer.json"
+        path.write_text(path.read_text().replace("<gh_stars>", space * 2))
+    load_draft_runner(*folders, OPTIONS, None)
+
+
 def test_the_flag_needs_speculation():
     with pytest.raises(EkidenError, match="drop it, or --no-enable-speculation"):
         make_options(speculative_model="small", enable_speculation=False)

@@ -30,6 +30,7 @@ from ekiden.protocol.requests import Tokens
 MIN_SLOT_TOKENS, MAX_SLOT_TOKENS = 64, 1024
 MAX_CACHE_SHARE = 0.125  # of the engine's KV cache budget
 _BLOCK_SIZE = 16
+_SPACE = "\u2581".encode()  # SentencePiece's. In added tokens, a GGUF file has plain spaces instead
 
 
 def load_draft_runner(
@@ -55,7 +56,7 @@ def require_attention_only(spec: ModelSpec, name: str) -> None:
 def _check_vocabulary(draft: Tokenizer, target: Tokenizer, size: int) -> None:
     """One may go on past the other's end, with added tokens or padding."""
     for token in range(size):
-        ours, theirs = draft.piece(token), target.piece(token)
+        ours, theirs = (each.piece(token).replace(_SPACE, b" ") for each in (draft, target))
         if ours and theirs and ours != theirs:
             raise EkidenError(
                 f"The draft model has another vocabulary: its token {token:,} is "
