@@ -66,6 +66,28 @@ def test_wrong_drafts_change_no_bit_and_do_not_spoil_the_next_ones():
     assert drafted["right"] > drafted["wrong"] / 4 > 2
 
 
+def test_preemption_and_forks_change_no_bit_and_strand_no_slot():
+    folder = tiny_models.cached("llama")
+    rig, answers = RealRig(folder, quantization="int8"), []
+    model = CheapDraftModel(load_draft_runner(folder, folder, OPTIONS, None), 2**28, 6, None)
+    for rows in (0, 12):
+        settings = {"speculation_rows": rows, "has_draft_model": True, "targets": Targets(9, 9)}
+        engine = rig.start("D", blocks=9, **settings)
+        drafter = ModelDrafter(model, SLOW_TARGET, engine.config.vocab_size)
+        engine.batch = PersistentBatch(len(rig.layout.groups), drafter)
+        named = [
+            generate(f"{rows}-{i}", random_tokens(20, i), 60, SEEDED, choices=(0, 1))
+            for i in range(2)
+        ]
+        rig.send("D", *map(Submit, named))
+        answers.append([rig.answer(request, choice=c) for request in named for c in (0, 1)])
+        rig.assert_nothing_held()
+    assert answers[0] == answers[1]
+    assert engine.status.preemptions > 0
+    assert engine.status.drafted_tokens["right"] > 40
+    assert all(model.restart(-index, 0, keep=range(-6, 10**6)) for index in range(1, 7))
+
+
 def test_streams_share_one_short_slot_and_outgrow_it():
     folder = tiny_models.cached("llama")
     requests = [(random_tokens(100, i), 60, GREEDY) for i in range(3)]
