@@ -9,6 +9,7 @@ from tests.support import tiny_models
 from tests.support.disk_cache import weights_cache  # noqa: F401
 from tests.support.gguf_files import convert
 from tests.support.quantized_checkpoints import Fp8, Gptq, quantize_model
+from tests.support.runner_harness import model_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("weights_cache")]
 
@@ -31,6 +32,7 @@ def test_a_gguf_file_of_mixed_types(tmp_path, family):
 @pytest.mark.parametrize("format", [Gptq(4, 32, act_order=True), Fp8()], ids=repr)
 def test_quantized_safetensors(tmp_path, format):
     quantized, _ = quantize_model(tiny_models.cached("llama"), tmp_path, format)
+    assert model_spec(quantized).fingerprint.dtype.endswith("+quantized")
     check_every_route(quantized, LENGTHS)
 
 

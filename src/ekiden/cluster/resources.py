@@ -12,7 +12,7 @@ import psutil
 from ekiden.backends.cuda import gpus
 from ekiden.config.options import EngineOptions
 from ekiden.errors import EkidenError
-from ekiden.models.loader.files import weight_bytes
+from ekiden.models.loader.files import warn_if_widened, weight_bytes
 from ekiden.models.loader.hub import fetch
 
 OptionsT = TypeVar("OptionsT", bound=EngineOptions)
@@ -39,8 +39,11 @@ def resolve(options: EngineOptions, model: Path, engines: int) -> EngineOptions:
 
 def fetch_draft_model(options: OptionsT) -> OptionsT:
     """Replace the draft model's name by its place on this host, which is what an engine takes."""
-    name = options.scheduler.speculative_model
-    return options.updated(speculative_model=str(fetch(name))) if name else options
+    if not (name := options.scheduler.speculative_model):
+        return options
+    draft = fetch(name)
+    warn_if_widened(draft)
+    return options.updated(speculative_model=str(draft))
 
 
 def choose_device(options: OptionsT) -> OptionsT:

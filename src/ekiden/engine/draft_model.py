@@ -22,7 +22,6 @@ from ekiden.kv_cache.layout import Kind
 from ekiden.kv_cache.model_spec import ModelSpec
 from ekiden.models.loader.files import text_folder
 from ekiden.models.model import Model
-from ekiden.models.quantization import is_quantized
 from ekiden.protocol.costs import Costs
 from ekiden.protocol.forward_batch import BlockTable, ForwardBatch, SamplingMetadata, SequenceChunk
 from ekiden.protocol.requests import Tokens
@@ -36,7 +35,7 @@ _SPACE = "\u2581".encode()  # SentencePiece's. In added tokens, a GGUF file has 
 def load_draft_runner(
     folder: Path, target_folder: Path, target: ModelOptions, cores: SharedCores | None
 ) -> ModelRunner:
-    quantization = None if target.device == "cuda" or is_quantized(Model(folder)) else "int8"
+    quantization = None if target.device == "cuda" or Model(folder).is_quantized else "int8"
     options = replace(target, dtype="auto", quantization=quantization, max_model_len=None)
     runner = ModelRunner(folder, options, _BLOCK_SIZE, cores)
     require_attention_only(runner.spec, "draft model")

@@ -1,5 +1,6 @@
 """Runs a `ForwardBatch` through the model, and samples. It keeps nothing about any request."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from ekiden.protocol.forward_batch import (
 )
 from ekiden.protocol.requests import Logprob
 
+log = logging.getLogger(__name__)
+
 
 class ModelRunner:
     def __init__(
@@ -32,6 +35,10 @@ class ModelRunner:
             gpus.require()  # before the weights are read
         model = Model(folder)
         linears = with_formats(model, options.quantization)
+        if model.is_quantized and options.device == "cuda":
+            log.warning(
+                "A GPU widens quantized weights, so they take as much memory as at 16 bits."
+            )
         self.spec = spec = model.spec(options, block_size)
         self._device = _open_device(options, spec, cores)
         self._device.load(linears, model.checkpoint.identity())

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ekiden.backends.kv_layout import plan_cache
+from ekiden.backends.quantized import QuantizedWeight
 from ekiden.config.options import ModelOptions
 from ekiden.errors import EkidenError
 from ekiden.kv_cache.model_spec import ModelSpec
@@ -22,6 +23,8 @@ class Model:
         self.decoder = build_decoder(root)
         self.linears = tuple(root.linears.values())
         self.caches = tuple(root.caches)
+        parts = (part for linear in self.linears for part in linear.parts)
+        self.is_quantized = any(isinstance(part, QuantizedWeight) for part in parts)
 
     def spec(self, options: ModelOptions, block_size: int) -> ModelSpec:
         """The first call for a checkpoint reads all of its weights, to digest them."""
@@ -31,7 +34,7 @@ class Model:
         return ModelSpec(
             weights_digest=checkpoint.config.digest(checkpoint.digest()),
             dtype=dtype,
-            quantization=options.quantization,
+            quantization="quantized" if self.is_quantized else options.quantization,
             vocab_size=self.decoder.vocab_size,
             max_model_len=max_model_len,
             cache=plan_cache(self.caches, block_size, dtype),

@@ -2,18 +2,13 @@
 
 from dataclasses import replace
 
-from ekiden.backends.quantized import QuantizedWeight
 from ekiden.backends.weights import Linear
 from ekiden.errors import EkidenError
 from ekiden.models.model import Model
 
 
-def is_quantized(model: Model) -> bool:
-    return any(isinstance(part, QuantizedWeight) for each in model.linears for part in each.parts)
-
-
 def with_formats(model: Model, quantization: str | None) -> list[Linear]:
-    if quantization and is_quantized(model):
+    if quantization and model.is_quantized:
         raise EkidenError("This checkpoint is quantized already: drop --quantization.")
 
     def format_for(linear: Linear) -> str | None:

@@ -20,6 +20,7 @@ from ekiden.backends.disk_cache import DiskCache
 from ekiden.backends.interface import Array
 from ekiden.backends.weights import Linear, Weight, slice_rows
 
+# Raise the version whenever a format would pack the same weights into other bytes.
 _DISK_CACHE = DiskCache("weights-v1", max_entries=64, max_bytes=32 * 2**30)
 _PIECE_BYTES = 2**22  # of a matrix held at once while packing
 _PAGE_BYTES = 2**21  # whole, aligned writes let the system cache the file in huge pages
