@@ -47,7 +47,8 @@ def add_node(cluster):
 @pytest.fixture
 def two_node_server(cluster, add_node):
     add_node("--num-cpus=3")
-    with serve(cluster, "--prefill", 1, "--decode", 2) as server:
+    # With one slot each, two answers go to two workers, whichever is measured to be faster.
+    with serve(cluster, "--prefill", 1, "--decode", 2, "--max-num-seqs", 1) as server:
         yield server
 
 

@@ -14,6 +14,7 @@ from ekiden.api.streaming import StreamingBody
 from ekiden.core.context import Context
 from ekiden.core.handoff.held_leases import HeldLeases
 from ekiden.core.handoff.kv_loader import KVLoader
+from ekiden.kv_cache.block_pool import BlockPool
 from ekiden.kv_cache.block_table import BlockTables
 from ekiden.protocol.requests import Output
 
@@ -27,6 +28,7 @@ def plant(owner, method):
             return bug(right, *arguments) if live else right(*arguments, **keywords)
 
         setattr(owner, method, either)
+        return bug
 
     return decorate
 
@@ -65,6 +67,7 @@ def trips_on_a_forgery(right, tickets, llm, field):
     right(tickets, llm, field)
 
 
+@plant(BlockPool, "leak")  # or the engine would find the leak itself, and exit
 @plant(BlockTables, "clear")
 def keeps_blocks(right, *arguments):
     pass
