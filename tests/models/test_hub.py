@@ -14,7 +14,7 @@ import pytest
 from ekiden.errors import EkidenError
 from ekiden.models.loader.hub import fetch
 
-COMMIT = "a" * 40
+COMMIT, NEWER_COMMIT = "a" * 40, "b" * 40
 NEEDED = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
 FILES = sorted(NEEDED | {"pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors"})
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
@@ -44,6 +44,8 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif "/gated" in self.path and "/resolve/" in self.path:
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif NEWER_COMMIT in self.path or ("-GGUF" in self.path and "config.json" in self.path):
+            status, headers = 404, {"X-Error-Code": "EntryNotFound"}
         elif "/tree/" in self.path:
             body = [
                 {
@@ -55,7 +57,8 @@ class Hub(BaseHTTPRequestHandler):
                 for name in files
             ]
         elif "/api/" in self.path:
-            body = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            commit = NEWER_COMMIT if "/mirrored" in self.path else COMMIT
+            body = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         data = b"GGUF" if self.path.endswith(".gguf") else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {
@@ -104,6 +107,15 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     (folder / "model.safetensors").unlink()
     assert hub.fetch("owner/model") == str(folder)
     assert (folder / "model.safetensors").exists()
+
+
+def test_a_mirror_whose_index_is_ahead_of_its_files_serves_the_commit_that_it_holds(hub):
+    folder = Path(hub.fetch("owner/mirrored"))
+    assert folder.name == COMMIT
+    assert {path.name for path in folder.iterdir()} == NEEDED
+    hub.requests = 0
+    assert hub.fetch("owner/mirrored") == str(folder)
+    assert hub.requests == 0
 
 
 def test_only_the_named_quantization_is_downloaded_and_only_once(hub):

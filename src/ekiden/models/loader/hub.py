@@ -65,10 +65,14 @@ def _cached(model: str) -> Path | None:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     with _hub_errors(model):
-        folder = Path(snapshot_download(model, allow_patterns=_FILES))
+        # The config pins the commit, because a mirror's index can be ahead of the files it holds.
+        commit = None
+        with suppress(errors.RemoteEntryNotFoundError):  # a repository of GGUF files has no config
+            commit = Path(hf_hub_download(model, "config.json")).parent.name
+        folder = Path(snapshot_download(model, revision=commit, allow_patterns=_FILES))
     tags = []
     if not _has_safetensors(folder):
         with suppress(EkidenError):  # offline, the loader says what the folder lacks
