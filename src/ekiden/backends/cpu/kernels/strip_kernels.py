@@ -45,6 +45,7 @@ class _Emitter:
         self, module: Any, scheme: Scheme, instructions: type[Portable], name: str, arity: int
     ) -> None:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arity), name)
+        function.attributes.alignstack = _LINE_BYTES  # so that no spilled register straddles lines
         self.arguments = function.args
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.scheme, self.layout = scheme, BlockLayout(scheme)
@@ -125,13 +126,14 @@ class _Emitter:
                         self.fma(whole, scale, values[cell]) if group else b.fmul(whole, scale)
                     )
             mins = {output: weights.mins(output) for output in outputs if self.scheme.offset}
-            for row, output in cells:
-                target = self.at(sums, 4 * (row * STRIP + output))
-                total = self.read(target, self.vector(F32))
-                total = self.fma(values[row, output], word(row, constants.CHUNK_SCALE, F32), total)
-                if mins:
-                    total = self.fma(mins[output], word(row, constants.CHUNK_SUM, F32), total)
-                self.write(target, total)
+            for row in range(rows):
+                x_scale = word(row, constants.CHUNK_SCALE, F32)
+                x_sum = word(row, constants.CHUNK_SUM, F32)
+                for output in outputs:
+                    target = self.at(sums, 4 * (row * STRIP + output))
+                    total = self.read(target, self.vector(F32))
+                    total = self.fma(values[row, output], x_scale, total)
+                    self.write(target, self.fma(mins[output], x_sum, total) if mins else total)
 
     def dequantize_row(self) -> None:
         b, (out, strip, output, chunks) = self.builder, self.arguments
