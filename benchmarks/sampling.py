@@ -6,6 +6,7 @@ python benchmarks/sampling.py
 import argparse
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,15 +54,22 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=152_000)
     parser.add_argument("--prompt-tokens", type=int, default=32_000)
     parser.add_argument("--output-tokens", type=int, default=500)
+    parser.add_argument("--turns", type=int, default=15)
     options = parser.parse_args()
     rng, size = np.random.default_rng(0), options.vocab_size
     prompt = tuple(rng.integers(size, size=options.prompt_tokens).tolist())
     output = rng.integers(size, size=options.output_tokens).tolist()
     kinds = [[make(rng, size) for _ in range(8)] * 10 for make in (peaked, flat)]
-    print(f"{'ms for each token':30}{'peaked':>8}{'flat':>8}")
-    for name, sampling in CASES.items():
-        metadata = SamplingMetadata(sampling, 0, sampler_prompt(prompt, sampling), output)
-        print(f"{name:30}" + "".join(f"{median_ms(rows, metadata):8.2f}" for rows in kinds))
+    times = defaultdict(list)
+    for _ in range(options.turns):
+        for name, sampling in CASES.items():
+            metadata = SamplingMetadata(sampling, 0, sampler_prompt(prompt, sampling), output)
+            times[name].append([median_ms(rows, metadata) for rows in kinds])
+    print("ms for each token, in the best turn and in the median one")
+    print(f"{'':30}{'peaked':>12}{'flat':>12}")
+    for name, turns in times.items():
+        cells = (f"{min(ms):7.2f} {statistics.median(ms):.2f}" for ms in zip(*turns, strict=True))
+        print(f"{name:30}" + "".join(cells))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The CPU sampler's shortcuts change no token: compare it with the plain, sorting algorithm."""
 
+import platform
+
 import numpy as np
 import pytest
 
@@ -82,7 +84,8 @@ def random_metadata(rng, size):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("size", "cases"), [(7, 60), (1003, 100), pytest.param(152_000, 40, marks=pytest.mark.slow)]
+    ("size", "cases"),
+    [(7, 60), (1003, 100), (9001, 20), pytest.param(152_000, 40, marks=pytest.mark.slow)],
 )
 def test_tokens_equal_those_of_the_plain_algorithm(kind, size, cases):
     rng = np.random.default_rng([size, KINDS.index(kind)])
@@ -91,6 +94,22 @@ def test_tokens_equal_those_of_the_plain_algorithm(kind, size, cases):
         before = logits.copy()
         assert sampler.sample(logits, metadata)[0] == plain_sample(before, metadata)
         assert np.array_equal(logits, before)
+
+
+def test_weights_have_the_bits_of_numpys_exp():
+    rng = np.random.default_rng(0)
+    halfway = (np.arange(116) + 0.5) * np.log(2)  # where range reduction rounds
+    gaps = [
+        [0, 80, 1e37, np.inf],
+        halfway,
+        90 * rng.random(100_000),
+        10 ** rng.uniform(-40, 0, 999),
+    ]
+    logits = -np.concatenate(gaps).astype(np.float32)
+    expected = np.exp(np.maximum(logits, -80)) * (logits > -80)
+    found = sampler._weights(logits, np.float32(1))
+    # On Arm, NumPy calls the C library.
+    np.testing.assert_array_max_ulp(found, expected, 0 if platform.machine() == "x86_64" else 3)
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])

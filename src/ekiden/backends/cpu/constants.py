@@ -26,6 +26,8 @@ SPAN_CHUNKS = 8  # unpacked at once
 UNPACKED_PLANES = 11
 QUANTIZED_SCRATCH_FLOATS = (BAND_ROWS + SPAN_CHUNKS * UNPACKED_PLANES) * STRIP
 
+NEGLIGIBLE_EXPONENT = -80.0  # a token this far below the best, after temperature, is never sampled
+
 # The epilogue that is fused into a matrix product.
 PLAIN, GATED_SILU, GATED_GELU = range(3)
 # Element-wise operations.

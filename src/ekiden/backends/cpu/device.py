@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ekiden.backends.cpu import packing, sampler, top_p
+from ekiden.backends.cpu import packing, sampler, sampler_kernels
 from ekiden.backends.cpu.batch import MAX_LOGIT_ROWS, MAX_ROWS, CpuInputBatch, CpuKVPool
 from ekiden.backends.cpu.graph import Graph, GraphReplayer
 from ekiden.backends.cpu.operations import CpuOperations
@@ -36,7 +36,7 @@ class CpuDevice:
         ops = CpuOperations(self._graph, self._batch, self._layers, self._pools)
         self._logits: Array = forward_pass(ops).values
         self._replayer = GraphReplayer(self._graph, self._threads, self._cores)
-        top_p.load_kernels()
+        sampler_kernels.load_kernels()
 
     def copy(self, copy: BlockCopy) -> None:
         blocks = self._pools[copy.group].blocks

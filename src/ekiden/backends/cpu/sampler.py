@@ -6,20 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from ekiden.backends.cpu import top_p
+from ekiden.backends.cpu.constants import NEGLIGIBLE_EXPONENT
+from ekiden.backends.cpu.sampler_kernels import run_kernel
 from ekiden.backends.cpu.scratch import scratch
 from ekiden.backends.interface import Array
 from ekiden.backends.sampling import EXTREME, inverse_temperature, is_greedy, seeded_uniform
 from ekiden.protocol.forward_batch import SamplingMetadata
 from ekiden.protocol.requests import Logprob, Sampling
 
-_NEGLIGIBLE = -80.0  # a token this far below the best, after temperature, is never sampled
 _BUCKET = 256
+_COLUMNS = 2048
 
 
 def logprobs(logits: Array, target: int, top: int) -> Logprob:
     logits = _finite(logits)
     peak = logits.max()
-    mass = np.exp(np.maximum(logits - peak, _NEGLIGIBLE)).sum()
+    mass = np.exp(np.maximum(logits - peak, NEGLIGIBLE_EXPONENT)).sum()
     log_mass = math.log(mass)  # NumPy has another logarithm for AVX-512, with other last bits
 
     def logprob(token: int) -> float:
@@ -95,7 +97,11 @@ def _top_k(values: Array, count: int) -> Array:
     count = min(count, len(values))
     if count <= 0:
         return np.zeros(0, np.int64)
-    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    # Any subset gives a lower bound, and columns' maxima give a close one without a long partition.
+    subset, rows = values, len(values) // _COLUMNS
+    if rows > 1 and count <= _COLUMNS // 2:
+        subset = values[: rows * _COLUMNS].reshape(rows, _COLUMNS).max(axis=0)
+    candidates = np.flatnonzero(values >= np.partition(subset, -count)[-count])
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
@@ -119,15 +125,9 @@ def _sample_random(logits: Array, sampling: Sampling, uniform: float) -> int:
 
 def _weights(logits: Array, factor: np.float32) -> Array:
     """Probabilities, scaled so that the greatest is 1. They replace any processed logits."""
-    exponents = scratch("logits", len(logits), np.float32)
-    np.subtract(logits, logits.max(), out=exponents)
-    if factor != 1:
-        exponents *= factor
-    if exponents.min() > _NEGLIGIBLE:
-        return np.asarray(np.exp(exponents, out=exponents))
-    possible = exponents > _NEGLIGIBLE
-    weights: Array = np.exp(np.maximum(exponents, _NEGLIGIBLE, out=exponents), out=exponents)
-    weights *= possible
+    weights = scratch("logits", len(logits), np.float32)
+    row = np.ascontiguousarray(logits, np.float32)
+    run_kernel("softmax.weights", (weights,), row, row.max(), factor)
     return weights
 
 

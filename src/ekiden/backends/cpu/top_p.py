@@ -1,21 +1,14 @@
 """Find the top-p set of a vocabulary's weights, sorting only those near its edge."""
 
-import ctypes
-import functools
 import math
-import struct
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import SupportsFloat
 
 import numpy as np
 
-from ekiden.backends.cpu.constants import ARGUMENTS, LANES
-from ekiden.backends.cpu.jit import kernel_address
+from ekiden.backends.cpu.constants import LANES
+from ekiden.backends.cpu.sampler_kernels import run_kernel
 from ekiden.backends.cpu.scratch import scratch
 from ekiden.backends.interface import Array
-
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 # A bin holds the floats that have the same top 16 bits. The last begins at 1, the greatest weight.
 _BINS = 0x3F81
@@ -55,11 +48,11 @@ def nucleus(weights: Array, top_p: float) -> Nucleus | None:
     if exact and count > _QUICK_TO_SORT:
         least, beyond, above = _find_bin(weights, least, target)
     found = scratch("found", 1 + count, np.int64)
-    _run("find_between", (found,), weights, least, beyond)
+    run_kernel("top_p.find_between", (found,), weights, least, beyond)
     edge = found[1 : 1 + found[0]]
     weights[edge[_unneeded(weights[edge], above, target)]] = 0
     ends, masks = (scratch(name, count // LANES + 1, np.int64) for name in ("ends", "masks"))
-    _run("compact", (ends, masks), weights, least)
+    run_kernel("top_p.compact", (ends, masks), weights, least)
     return Nucleus(weights[: ends[-1]], ends, masks)
 
 
@@ -67,7 +60,7 @@ def _find_bin(weights: Array, least: np.float32, target: float) -> tuple[np.floa
     """The bounds of the bin in which a descending sum reaches `target`, and the sum above it."""
     sums, first = scratch("sums", _BINS, np.int64), int(least.view(np.uint32)) >> 16
     sums[first:] = 0
-    _run("histogram", (sums,), weights, least)
+    run_kernel("top_p.histogram", (sums,), weights, least)
     totals = (sums[first:] * _ULPS[first:])[::-1].cumsum()
     passed = int(totals.searchsorted(target))
     found = _BINS - 1 - passed
@@ -82,16 +75,3 @@ def _unneeded(weights: Array, above: float, target: float) -> Array:
     ties_needed = last + 1 - (len(weights) - np.count_nonzero(outside))
     outside[np.flatnonzero(weights == ranked[last])[:ties_needed]] = False
     return np.asarray(outside)
-
-
-@functools.cache
-def load_kernels() -> dict[str, Callable[..., None]]:
-    """Call it before serving: the first time on a machine, it compiles them."""
-    names = ("histogram", "find_between", "compact")
-    return {name: _Entry(kernel_address(f"top_p.{name}")) for name in names}
-
-
-def _run(kernel: str, outputs: tuple[Array, ...], weights: Array, *bounds: SupportsFloat) -> None:
-    words = [0] * ARGUMENTS + [array.ctypes.data for array in (*outputs, weights)] + [len(weights)]
-    record = struct.pack(f"{len(words)}q{len(bounds)}d", *words, *bounds)
-    load_kernels()[kernel](record, 0, 1, None)
