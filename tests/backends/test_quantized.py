@@ -168,6 +168,14 @@ def test_int4_is_closer_than_q4_0_at_any_magnitude(harness):
         assert np.std(ours - values) < 0.9 * theirs
 
 
+def test_int4_keeps_zeros_near_zero(harness):
+    values = np.float32(np.random.default_rng(0).normal(size=(64, 256)))
+    values[:, ::8] = 0
+    format = FORMATS["int4"]
+    errors = np.abs(format.scheme.dequantize(format.read(harness.save(values))) - values)
+    assert errors[:, ::8].mean() < 0.1 * errors.mean()
+
+
 @pytest.mark.parametrize("format", ["int4", "int8_blocks"])
 @pytest.mark.parametrize("value", [0, -3.0, 0.25])
 def test_rows_of_one_value_survive_rounding(harness, format, value):

@@ -15,7 +15,11 @@ _REFITS = 2
 
 
 class Int4(Blocks):
-    """As Q4_K, but with 8-bit group scales and mins, and block scales that cannot underflow."""
+    """As Q4_K, but with 8-bit group scales and mins, and block scales that cannot underflow.
+
+    Each group has an integer zero point, so that weights near zero stay there. A free minimum fits
+    the weights more closely, yet changes a model's log probabilities more.
+    """
 
     def __init__(self) -> None:
         super().__init__(Scheme(4, 256, "bfloat16", group=CHUNK, offset="min"))
@@ -24,13 +28,15 @@ class Int4(Blocks):
     def read(self, weight: Weight) -> Array:
         blocks = self.scheme.new_blocks(*weight.shape)
         values = _padded(weight, self.scheme.block).reshape(*blocks.shape, -1, CHUNK)
-        low = values.min(axis=-1)
-        scales = (values.max(axis=-1) - low) / np.float32(15)
+        low, high = values.min(axis=-1, initial=0), values.max(axis=-1, initial=0)
+        scales = (high - low) / np.float32(15)
+        zeros = np.rint(-low * _reciprocal(scales))
         for _ in range(_REFITS):
-            scales, low = _least_squares(values, _nearest(values, scales, low))
+            steps = _nearest(values, scales, -zeros * scales) - zeros[..., None]
+            scales = _least_squares(values, steps)
         blocks["scale"], blocks["group_scales"] = _as_bytes(scales)
-        blocks["min"], blocks["group_mins"] = _as_bytes(-low)
         scales = blocks["scale"][..., None] * blocks["group_scales"]
+        blocks["min"], blocks["group_mins"] = _as_bytes(zeros * scales)
         low = -blocks["min"][..., None] * blocks["group_mins"]
         blocks["codes"] = _nearest(values, scales, low).reshape(*blocks.shape, -1)
         return blocks
@@ -64,12 +70,10 @@ def _nearest(values: Array, scales: Array, low: Array) -> Array:
     return np.rint(codes, out=codes).clip(0, 15, out=codes)
 
 
-def _least_squares(values: Array, codes: Array) -> tuple[Array, Array]:
-    """The slope and intercept that fit each group best, given its codes."""
-    mean_code = codes.mean(axis=-1)
-    codes -= mean_code[..., None]
-    slope = (codes * values).sum(axis=-1) * _reciprocal((codes * codes).sum(axis=-1))
-    return slope, values.mean(axis=-1) - slope * mean_code
+def _least_squares(values: Array, steps: Array) -> Array:
+    """The scale that fits each group best, given its steps from zero."""
+    scales: Array = (steps * values).sum(axis=-1) * _reciprocal((steps * steps).sum(axis=-1))
+    return scales
 
 
 def _as_bytes(values: Array) -> tuple[Array, Array]:
