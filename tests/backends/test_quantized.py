@@ -5,6 +5,8 @@ import pytest
 
 from ekiden.backends.cpu.formats import FORMATS
 from ekiden.backends.quantized import FP8, Q4_K, Q6_K, Scheme
+from ekiden.models.model import Model
+from ekiden.models.quantization import with_formats
 from ekiden.protocol.tickets import difference
 from tests.support import tiny_models
 from tests.support.ops_harness import OpsHarness
@@ -193,6 +195,13 @@ def test_every_family_in_int4_is_near_its_model_and_the_same_in_any_batch(family
     for count in (1, 2, 3, 4, 5, 6, 99):
         harness.run((other, count // 2 + 1), (chunked, count))
     assert chunked.logprobs == alone
+
+
+def test_int4_keeps_8_bits_for_embeddings_and_the_last_layer():
+    linears = with_formats(Model(tiny_models.cached("llama")), "int4")
+    eight = {linear.layer for linear in linears if linear.format == "int8_blocks"}
+    four = {linear.layer for linear in linears if linear.format == "int4"}
+    assert (eight, four) == ({None, 3}, {0, 1, 2})
 
 
 def test_int4_has_a_fingerprint_of_its_own():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -85,10 +86,10 @@ def hub(tmp_path):
         settings = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
         settings["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-        def fetch_apart(model, **more):
+        def fetch_apart(model, stderr=None, **more):
             command = [sys.executable, "-c", PROGRAM, model]
             return subprocess.check_output(
-                command, env=inherited | settings | more, text=True
+                command, env=inherited | settings | more, text=True, stderr=stderr
             ).strip()
 
         server.requests, server.fetch = 0, fetch_apart
@@ -146,6 +147,15 @@ def test_only_the_named_quantization_is_downloaded_and_only_once(hub):
 )
 def test_a_model_that_the_hub_withholds_gets_its_reason(hub, model, settings, named):
     assert named in hub.fetch(model, **settings)
+
+
+def test_an_unreachable_hub_gets_one_message_and_no_retries(hub):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        output = hub.fetch("owner/model", stderr=subprocess.STDOUT, HF_ENDPOINT=endpoint)
+    (line,) = output.splitlines()
+    assert "the network" in line
 
 
 def test_a_folder_is_used_as_it_is(tmp_path):

@@ -65,13 +65,15 @@ def _cached(model: str) -> Path | None:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import file_exists, hf_hub_download, snapshot_download
 
     with _hub_errors(model):
         # The config pins the commit, because a mirror's index can be ahead of the files it holds.
         commit = None
-        with suppress(errors.RemoteEntryNotFoundError):  # a repository of GGUF files has no config
-            commit = Path(hf_hub_download(model, "config.json")).parent.name
+        with suppress(Exception):  # the snapshot meets the same failure, and reports it
+            # Ask first: with no network, a download retries for 23 s.
+            if file_exists(model, "config.json"):
+                commit = Path(hf_hub_download(model, "config.json")).parent.name
         folder = Path(snapshot_download(model, revision=commit, allow_patterns=_FILES))
     tags = []
     if not _has_safetensors(folder):

@@ -17,8 +17,8 @@ _REFITS = 2
 class Int4(Blocks):
     """As Q4_K, but with 8-bit group scales and mins, and block scales that cannot underflow.
 
-    Each group has an integer zero point, so that weights near zero stay there. A free minimum fits
-    the weights more closely, yet changes a model's log probabilities more.
+    Each group's min is a zero point times its scale, rounded, so that weights near zero stay near
+    it. A free min fits the weights more closely, yet changes a model's log probabilities more.
     """
 
     def __init__(self) -> None:
